@@ -1,0 +1,1 @@
+"""Controllers: finalizers, children and status around an author's handlers."""

@@ -1,0 +1,1 @@
+"""Finalizer writes, deleting and waiting, and evidence for a diagnosis."""

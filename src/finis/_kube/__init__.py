@@ -1,0 +1,1 @@
+"""The wire: configuration, credentials, requests, discovery and watches."""

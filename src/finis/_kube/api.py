@@ -1,0 +1,349 @@
+"""One method for each request that finis makes. Namespaces are explicit: None is all, or none."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+from finis._base.errors import (
+    ApiError,
+    Conflict,
+    InputError,
+    NotFound,
+    NotServed,
+    Unreachable,
+)
+from finis._base.kind import Kind
+from finis._base.objects import Object, describe, is_removed
+from finis._base.resource import Resource, url_path
+from finis._kube.discovery import Discovery
+from finis._kube.transport import Transport
+
+JSON = "application/json"
+METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
+_METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
+_PAGE_SIZE = "500"
+
+Patch = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+class Observer(Protocol):
+    """Hears of every write, so that a cache can show it before the watch does."""
+
+    def before_write(self) -> None:
+        """Called before each attempt is sent. Raises where writing is no longer allowed."""
+
+    def wrote(self, obj: Object, *, alone: bool) -> None:
+        """`obj` is stored. With `alone`, this write is all that its resourceVersion stands for."""
+
+    def removed(self, obj: Object) -> None:
+        """`obj` is gone from the server."""
+
+    def unsure(self, resource: Resource, namespace: str | None, name: str) -> None:
+        """A write conflicted or its reply was lost, so what is cached of this may be stale."""
+
+
+class Page(NamedTuple):
+    objects: list[Object]
+    resource_version: str
+
+
+class _ListMeta(msgspec.Struct, rename={"resource_version": "resourceVersion", "more": "continue"}):
+    resource_version: str = ""
+    more: str = ""
+
+
+class _List(msgspec.Struct):
+    metadata: _ListMeta = msgspec.field(default_factory=_ListMeta)
+    items: list[msgspec.Raw] | None = None
+
+
+_decode_list = msgspec.json.Decoder(_List).decode
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    """Requests on one connection. `dataclasses.replace` gives another writer on the same one."""
+
+    transport: Transport
+    discovery: Discovery
+    field_manager: str = "finis"
+    observer: Observer | None = None
+
+    async def resource(self, kind: Kind) -> Resource:
+        """How the cluster serves exactly this version of a kind. Raises `NotServed`."""
+        found = await self.discovery.resource(kind)
+        return found if kind.spec is None else replace(found, kind=kind)
+
+    async def get(
+        self, resource: Resource, namespace: str | None, name: str, *, metadata_only: bool = False
+    ) -> Object:
+        body = await self._send(
+            "GET",
+            resource,
+            url_path(resource, namespace, name),
+            what=f"get {_named(resource, namespace, name)}",
+            accept=METADATA if metadata_only else JSON,
+            repeatable=True,
+        )
+        return Object(resource.kind, body)
+
+    async def find(
+        self, resource: Resource, namespace: str | None, name: str, *, metadata_only: bool = False
+    ) -> Object | None:
+        """`get`, with None where the server says that this object does not exist."""
+        try:
+            return await self.get(resource, namespace, name, metadata_only=metadata_only)
+        except NotFound:
+            return None
+
+    async def pages(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        *,
+        selector: str = "",
+        field_selector: str = "",
+        metadata_only: bool = False,
+    ) -> AsyncIterator[Page]:
+        """A consistent list, page by page. Raises `Expired` if it outlives the server's history."""
+        params = {"limit": _PAGE_SIZE, **selection(selector, field_selector)}
+        where = f" in namespace {namespace}" if namespace and resource.namespaced else ""
+        while True:
+            body = await self._send(
+                "GET",
+                resource,
+                url_path(resource, namespace),
+                what=f"list {resource.name}{where}",
+                params=params,
+                accept=_METADATA_LIST if metadata_only else JSON,
+                repeatable=True,
+            )
+            page = _decode_list(body)
+            # bytes() copies: a view into the page would keep all of it alive.
+            objects = [Object(resource.kind, bytes(raw)) for raw in page.items or ()]
+            yield Page(objects, page.metadata.resource_version)
+            if not page.metadata.more:
+                return
+            params["continue"] = page.metadata.more
+
+    async def list(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        *,
+        selector: str = "",
+        field_selector: str = "",
+        metadata_only: bool = False,
+    ) -> builtins.list[Object]:
+        pages = self.pages(
+            resource,
+            namespace,
+            selector=selector,
+            field_selector=field_selector,
+            metadata_only=metadata_only,
+        )
+        return [obj async for page in pages for obj in page.objects]
+
+    async def create(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        manifest: Mapping[str, Any],
+        *,
+        dry_run: bool = False,
+    ) -> Object:
+        name = (manifest.get("metadata") or {}).get("name")
+        return await self._write("create", resource, namespace, name, manifest, JSON, dry_run)
+
+    async def replace(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        name: str,
+        manifest: Mapping[str, Any],
+        *,
+        subresource: str | None = None,
+        dry_run: bool = False,
+    ) -> Object:
+        return await self._write(
+            "update", resource, namespace, name, manifest, JSON, dry_run, subresource
+        )
+
+    async def apply(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        name: str,
+        manifest: Mapping[str, Any],
+        *,
+        force: bool = False,
+        dry_run: bool = False,
+    ) -> Object:
+        media_type = "application/apply-patch+yaml"
+        return await self._write(
+            "apply", resource, namespace, name, manifest, media_type, dry_run, force=force
+        )
+
+    async def patch(
+        self,
+        resource: Resource,
+        namespace: str | None,
+        name: str,
+        patch: Patch,
+        *,
+        strategic: bool = False,
+        subresource: str | None = None,
+        dry_run: bool = False,
+    ) -> Object:
+        """A mapping is a merge patch, and a list a JSON patch."""
+        style = ("strategic-merge" if strategic else "merge") if isinstance(patch, Mapping) else "json"
+        media_type = f"application/{style}-patch+json"
+        return await self._write(
+            "patch", resource, namespace, name, patch, media_type, dry_run, subresource
+        )
+
+    async def delete(
+        self,
+        resource: Resource,
+        obj: Object,
+        *,
+        propagation: str = "Background",
+        grace_period: int | None = None,
+        dry_run: bool = False,
+    ) -> Object | None:
+        """Delete exactly this state of `obj`: `Conflict` if it changed, `NotFound` if it is gone.
+
+        Returns the object as it now lingers, or None if it went at once.
+        """
+        options: dict[str, Any] = {
+            "propagationPolicy": propagation,
+            # With the UID alone, a DELETE can overtake a finalizer that was just confirmed
+            # (kubernetes/kubernetes#77988).
+            "preconditions": {"uid": obj.uid, "resourceVersion": obj.resource_version},
+        }
+        if grace_period is not None:
+            options["gracePeriodSeconds"] = grace_period
+        if dry_run:
+            # In the body: a DELETE that has one ignores its query string, and would delete.
+            options["dryRun"] = ["All"]
+        observer = None if dry_run else self.observer
+        try:
+            body = await self._send(
+                "DELETE",
+                resource,
+                url_path(resource, obj.namespace, obj.name),
+                what=f"delete {obj}",
+                body=msgspec.json.encode(options),
+                repeatable=True,
+                before_send=observer and observer.before_write,
+            )
+        except (ApiError, Unreachable) as error:
+            if observer and _leaves_doubt(error):
+                observer.unsure(resource, obj.namespace, obj.name)
+            raise
+        # The reply is a Status, or the object, whether it lingers or not.
+        reply = Object(resource.kind, body)
+        lingers = reply.uid == obj.uid and reply.deleting is not None and not is_removed(reply)
+        if observer and lingers:
+            observer.wrote(reply, alone=False)
+        elif observer:
+            observer.removed(obj)
+        return reply if lingers else None
+
+    async def _write(
+        self,
+        verb: str,
+        resource: Resource,
+        namespace: str | None,
+        name: str | None,
+        content: Patch,
+        media_type: str,
+        dry_run: bool,
+        subresource: str | None = None,
+        *,
+        force: bool = False,
+    ) -> Object:
+        what = f"{verb} {_named(resource, namespace, name or '(unnamed)')}"
+        try:
+            encoded = msgspec.json.encode(content)
+        except TypeError as error:
+            raise InputError(f"cannot {what}: it is not JSON: {error}") from None
+        params = {"fieldManager": self.field_manager}
+        if force:
+            params["force"] = "true"
+        if dry_run:
+            params["dryRun"] = "All"
+        expected = _expected_version(content)
+        observer = None if dry_run else self.observer
+        try:
+            body = await self._send(
+                {"create": "POST", "update": "PUT"}.get(verb, "PATCH"),
+                resource,
+                url_path(resource, namespace, None if verb == "create" else name, subresource),
+                subresource=subresource,
+                what=what,
+                params=params,
+                body=encoded,
+                content_type=media_type,
+                # A second copy of these changes nothing more: it conflicts, or says the same.
+                repeatable=dry_run or (verb != "create" and (verb == "apply" or bool(expected))),
+                before_send=observer and observer.before_write,
+            )
+        except (ApiError, Unreachable) as error:
+            if observer and name and _leaves_doubt(error):
+                observer.unsure(resource, namespace, name)
+            raise
+        reply = Object(resource.kind, body)
+        if observer and subresource in (None, "status"):
+            if is_removed(reply):
+                observer.removed(reply)
+            else:
+                alone = verb == "create" or expected not in (None, reply.resource_version)
+                observer.wrote(reply, alone=alone)
+        return reply
+
+    async def _send(
+        self,
+        method: str,
+        resource: Resource,
+        path: str,
+        *,
+        subresource: str | None = None,
+        **request: Any,
+    ) -> bytes:
+        secret = resource.plural == "secrets" and method != "GET"
+        try:
+            return await self.transport.request(method, path, sensitive=secret, **request)
+        except NotFound as error:
+            # A 404 that names no object says that the URL is unknown, not that the object is gone.
+            if error.details.get("name") or subresource:
+                raise
+            self.discovery.invalidate()
+            raise NotServed(f"cannot {request['what']}: {resource.kind} is not served") from None
+
+
+def selection(selector: str, field_selector: str) -> dict[str, str]:
+    """The query parameters that narrow a list or a watch."""
+    pairs = (("labelSelector", selector), ("fieldSelector", field_selector))
+    return {key: value for key, value in pairs if value}
+
+
+def _named(resource: Resource, namespace: str | None, name: str) -> str:
+    return describe(resource.kind.kind, namespace if resource.namespaced else None, name)
+
+
+def _expected_version(content: Patch) -> str | None:
+    """The resourceVersion that a write is conditional on, if any."""
+    if isinstance(content, Mapping):
+        return (content.get("metadata") or {}).get("resourceVersion") or None
+    path = "/metadata/resourceVersion"
+    return next((step.get("value") for step in content if step.get("path") == path), None)
+
+
+def _leaves_doubt(error: ApiError | Unreachable) -> bool:
+    return isinstance(error, Conflict | NotFound | Unreachable) or error.code >= 500

@@ -1,0 +1,1 @@
+"""Loops: a queue, workers and synced caches around one function."""

@@ -1,0 +1,1 @@
+"""Pure decisions: state in, next step out."""

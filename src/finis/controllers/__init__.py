@@ -1,0 +1,1 @@
+"""Ready-made controllers, written on the public API alone."""

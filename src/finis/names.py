@@ -1,0 +1,38 @@
+"""The finalizers, labels and annotations that finis writes into clusters.
+
+They are stored data: a later release keeps reading every one of them.
+"""
+
+PREFIX = "finis.dev"
+
+# Labels on a child: which controller made it, and for which object.
+CONTROLLER_LABEL = f"{PREFIX}/controller"
+OWNER_LABEL = f"{PREFIX}/owner-uid"
+# Label on a Job that `ctx.job` started: the name that the handler gave it.
+JOB_LABEL = f"{PREFIX}/job"
+
+# Annotation on a child: a digest of the manifest last applied.
+DIGEST_ANNOTATION = f"{PREFIX}/digest"
+# Annotation on a child that can have no owner reference: its object, as `namespace/name`.
+OWNER_ANNOTATION = f"{PREFIX}/owner"
+# Annotation on a Job: how many Jobs for the same input failed before it.
+FAILURES_ANNOTATION = f"{PREFIX}/failures"
+
+# The rest end in the controller's name, since several controllers may share an object.
+
+# Annotation: {"uid", "values"} as JSON, the values that `ctx.pin` stored.
+PINS_ANNOTATION = f"pins.{PREFIX}/"
+# Annotation: {"uid", "objects"} as JSON, the objects that `ctx.hold` keeps.
+HOLDS_ANNOTATION = f"holds.{PREFIX}/"
+# Annotation: {"reason", "message"} as JSON, why the last pass stopped short. It is used where the
+# kind's status keeps no conditions.
+REASON_ANNOTATION = f"reason.{PREFIX}/"
+# Condition type, with status False, that says the same where the status keeps conditions.
+REASON_CONDITION = f"{PREFIX}/"
+# Finalizer on an object with children that the garbage collector will not remove.
+CHILDREN_FINALIZER = f"children.{PREFIX}/"
+# Finalizer on an object that another one holds through `ctx.hold`.
+HOLD_FINALIZER = f"hold.{PREFIX}/"
+
+# The finalizer that `finis release` puts on parents unless it is given another.
+RELEASE_FINALIZER = f"{PREFIX}/release-children"

@@ -1,0 +1,1 @@
+"""A real control plane and faults to test against."""
