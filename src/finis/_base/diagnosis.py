@@ -3,21 +3,74 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from datetime import timedelta
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from finis._base.objects import Ref
 from finis._base.resource import Unseen
 
+Cause: TypeAlias = Literal[
+    "finalizer",
+    "in-use",
+    "node-unreachable",
+    "grace-period",
+    "api-unavailable",
+    "conversion-webhook",
+    "admission-webhook",
+    "ownership-cycle",
+    "not-deleting",
+]
+
+
+class FinalizerOwner(NamedTuple):
+    """Whose a finalizer is, and whether that controller still runs.
+
+    `manager` is None where nothing names the controller. `state` is "unknown" wherever the
+    evidence is thin.
+    """
+
+    manager: str | None
+    state: Literal["alive", "gone", "unknown"]
+    evidence: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return {"manager": self.manager, "state": self.state, "evidence": list(self.evidence)}
+
+
+class Said(NamedTuple):
+    """What a controller last reported: in a condition, a Warning Event or a finis reason."""
+
+    source: str
+    reason: str
+    message: str
+
+
+class Remedy(NamedTuple):
+    """A command to paste into a shell, and what running it risks."""
+
+    command: str
+    risk: str
+
 
 @dataclass(frozen=True, slots=True)
 class Blocker:
-    """A root cause: the thing that a person must act on."""
+    """A root cause: the thing that a person must act on.
+
+    `path` holds the links between the object asked about and this one, without either. `passing`
+    is true where the wait should end without anyone's help. `advice` is a fix that no command
+    can carry out.
+    """
 
     object: Ref
-    cause: str
+    cause: Cause
     finalizer: str | None = None
     path: tuple[Ref, ...] = ()
     detail: str = ""
+    owner: FinalizerOwner | None = None
+    said: tuple[Said, ...] = ()
+    remedies: tuple[Remedy, ...] = ()
+    advice: str = ""
+    passing: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -26,17 +79,28 @@ class Blocker:
             "finalizer": self.finalizer,
             "path": [ref.to_json() for ref in self.path],
             "detail": self.detail,
+            "owner": self.owner.to_json() if self.owner else None,
+            "said": [said._asdict() for said in self.said],
+            "remedies": [remedy._asdict() for remedy in self.remedies],
+            "advice": self.advice,
+            "passing": self.passing,
         }
 
 
 @dataclass(frozen=True, slots=True)
 class Diagnosis:
-    """What keeps one object from going."""
+    """What keeps one object from going. `str()` gives it as plain text for people.
+
+    An object that does not exist has no `uid` and no blockers. `age` is how long ago its deletion
+    was asked for. `notes` are what else a reader should know, such as what a delete would wait for.
+    """
 
     object: Ref
     deleting: bool
     blockers: tuple[Blocker, ...] = ()
     unseen: tuple[Unseen, ...] = ()
+    age: timedelta | None = None
+    notes: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -44,4 +108,10 @@ class Diagnosis:
             "deleting": self.deleting,
             "blockers": [blocker.to_json() for blocker in self.blockers],
             "unseen": [unseen.to_json() for unseen in self.unseen],
+            "notes": list(self.notes),
         }
+
+    def __str__(self) -> str:
+        from finis._base.report import explain, plain  # It imports this module.
+
+        return plain(explain(self))
