@@ -1,1 +1,18 @@
 """The command line. Its flags and output are public; these modules are not."""
+
+import sys
+
+from finis.cli.table import HELP_FLAGS, overview
+
+
+def main() -> int:
+    args = sys.argv[1:]
+    # Importing click takes longer than kubectl takes to start, and the overview needs none of it.
+    if len(args) == 1 and args[0] in HELP_FLAGS:
+        from finis.cli.pipe import write_last
+
+        return write_last(overview())
+
+    from finis.cli.root import run
+
+    return run(args)

@@ -1,0 +1,83 @@
+"""TYPE and TARGET arguments, as kubectl takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import click
+
+from finis._base.errors import InputError, NotServed
+
+if TYPE_CHECKING:
+    from finis._base.resource import Resource
+    from finis._kube.api import Api
+
+
+class Target(NamedTuple):
+    """One TYPE as it was typed, and a name unless the whole type is meant."""
+
+    type: str
+    name: str | None = None
+
+
+def parse_targets(args: Sequence[str]) -> list[Target]:
+    """`TYPE/NAME…`, `TYPE[,TYPE…] NAME…`, or `TYPE[,TYPE…]` alone, which gives no names."""
+    if not any("/" in arg for arg in args):
+        names = [_name(name, name) for name in args[1:]]
+        types = parse_types(args[:1])
+        return [Target(type_, name) for type_, _ in types for name in names] or types
+    for arg in args:
+        if "/" not in arg:
+            raise click.UsageError(
+                f"cannot place {arg!r}: write every target as TYPE/NAME, or one TYPE and then names"
+            )
+    return parse_types(args)
+
+
+def parse_types(args: Sequence[str]) -> list[Target]:
+    """Arguments that each stand alone: `TYPE[,TYPE…]` or `TYPE/NAME`."""
+    targets = []
+    for arg in args:
+        types, slash, name = arg.partition("/")
+        if not all(types.split(",")):
+            raise click.UsageError(f"{arg!r} lacks a TYPE, such as deploy or cm,secret")
+        if slash and "," in types:
+            raise click.UsageError(f"{arg!r} has several types: TYPE/NAME takes one")
+        targets += [
+            Target(type_, _name(name, arg) if slash else None) for type_ in types.split(",")
+        ]
+    return list(dict.fromkeys(targets))
+
+
+def _name(name: str, arg: str) -> str:
+    if name in ("", ".", "..") or "/" in name or "%" in name:
+        raise click.UsageError(f"{arg!r} names no object: write TYPE/NAME or TYPE NAME")
+    return name
+
+
+async def resolve_targets(
+    api: Api, targets: Iterable[Target], *, writing: bool = False
+) -> list[tuple[Resource, str | None]]:
+    """Each target's resource and name, once. A category such as `all` gives all of its resources.
+
+    With `writing`, a TYPE that two groups serve is refused.
+    """
+    resolved: dict[tuple[str, str | None], tuple[Resource, str | None]] = {}
+    known: dict[str, list[Resource]] = {}
+    for type_, name in targets:
+        if type_ not in known:
+            known[type_] = await _resources(api, type_, writing)
+        for resource in known[type_]:
+            resolved.setdefault((resource.name, name), (resource, name))
+    return list(resolved.values())
+
+
+async def _resources(api: Api, type_: str, writing: bool) -> list[Resource]:
+    try:
+        return [await api.discovery.resolve(type_, writing=writing)]
+    except (NotServed, InputError):
+        served, _ = await api.discovery.resources()
+        if members := [resource for resource in served if type_ in resource.categories]:
+            return members
+        raise
