@@ -220,3 +220,13 @@ class Change(NamedTuple):
     object: Object
     old: Object | None = None
     listed: bool = False
+
+
+class _RawEnvelope(msgspec.Struct):
+    metadata: msgspec.Raw
+
+
+def without_body(obj: Object) -> Object:
+    """The same state with its metadata alone, as a metadata-only watch would give it."""
+    raw = msgspec.json.encode(msgspec.json.decode(obj._raw, type=_RawEnvelope))
+    return Object(obj._kind, raw, obj._meta)

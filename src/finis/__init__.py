@@ -1,0 +1,120 @@
+"""Kubernetes deletions that finish, and operators that clean up before they let go."""
+
+# Exports are lazy: importing aiohttp, or even typing, costs more than `finis --help` may take.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from finis import kinds as kinds
+    from finis import names as names
+    from finis import sync as sync
+    from finis._base.diagnosis import Blocker, Diagnosis
+    from finis._base.errors import (
+        ApiError,
+        Blocked,
+        ConfigError,
+        Conflict,
+        Error,
+        Expired,
+        Forbidden,
+        InputError,
+        Invalid,
+        InvalidSpec,
+        JobFailed,
+        NamespaceTerminating,
+        NotFound,
+        NotOwned,
+        NotServed,
+        Refused,
+        Stuck,
+        Unauthorized,
+        Unreachable,
+        Wait,
+    )
+    from finis._base.kind import Crd, Kind, optional
+    from finis._base.objects import Change, Object, Ref
+    from finis._base.resource import Resource, Unseen
+    from finis._base.selectors import Selector
+    from finis._client.client import Client
+    from finis._client.connect import connect
+    from finis._controller.serve import serve
+    from finis._loop.cache import Cache
+    from finis._loop.context import LoopContext
+    from finis._loop.loop import Key, Loop, Watch
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ApiError",
+    "Blocked",
+    "Blocker",
+    "Cache",
+    "Change",
+    "Client",
+    "ConfigError",
+    "Conflict",
+    "Crd",
+    "Diagnosis",
+    "Error",
+    "Expired",
+    "Forbidden",
+    "InputError",
+    "Invalid",
+    "InvalidSpec",
+    "JobFailed",
+    "Key",
+    "Kind",
+    "Loop",
+    "LoopContext",
+    "NamespaceTerminating",
+    "NotFound",
+    "NotOwned",
+    "NotServed",
+    "Object",
+    "Ref",
+    "Refused",
+    "Resource",
+    "Selector",
+    "Stuck",
+    "Unauthorized",
+    "Unreachable",
+    "Unseen",
+    "Wait",
+    "Watch",
+    "connect",
+    "optional",
+    "serve",
+]
+
+_HOMES = {
+    "_base.diagnosis": "Blocker Diagnosis",
+    "_base.errors": (
+        "ApiError Blocked ConfigError Conflict Error Expired Forbidden InputError Invalid "
+        "InvalidSpec JobFailed NamespaceTerminating NotFound NotOwned NotServed Refused "
+        "Stuck Unauthorized Unreachable Wait"
+    ),
+    "_base.kind": "Crd Kind optional",
+    "_base.objects": "Change Object Ref",
+    "_base.resource": "Resource Unseen",
+    "_base.selectors": "Selector",
+    "_client.client": "Client",
+    "_client.connect": "connect",
+    "_controller.serve": "serve",
+    "_loop.cache": "Cache",
+    "_loop.context": "LoopContext",
+    "_loop.loop": "Key Loop Watch",
+}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name in ("kinds", "names", "sync"):
+            return import_module(f"finis.{name}")
+        for home, exports in _HOMES.items():
+            if name in exports.split():
+                value = globals()[name] = getattr(import_module(f"finis.{home}"), name)
+                return value
+        raise AttributeError(f"module 'finis' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

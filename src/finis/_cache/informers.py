@@ -1,0 +1,69 @@
+"""The informers of one process, shared by its loops and stopped when nobody needs them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Iterator
+
+from finis._base.kind import Kind
+from finis._base.objects import Change, Object
+from finis._base.resource import Resource
+from finis._cache.informer import Informer, Source
+from finis._kube.api import Api
+
+Listener = Callable[[Change], None]
+
+
+class Informers:
+    def __init__(self, api: Api, tasks: asyncio.TaskGroup) -> None:
+        self._api = api
+        self._tasks = tasks
+        self._by_kind: dict[Kind, dict[Source, Informer]] = {}
+        self._running: dict[Informer, asyncio.Task[None]] = {}
+
+    def __iter__(self) -> Iterator[Informer]:
+        return iter(self._running)
+
+    def subscribe(self, source: Source, listener: Listener) -> Informer:
+        informers = self._by_kind.setdefault(source.kind, {})
+        informer = informers.get(source)
+        if informer is None:
+            informer = informers[source] = Informer(self._api, source)
+            # A fresh context: the watch outlives the pass that happened to ask for it.
+            task = self._tasks.create_task(informer.run(), context=contextvars.Context())
+            self._running[informer] = task
+        informer.listeners.append(listener)
+        return informer
+
+    def unsubscribe(self, informer: Informer, listener: Listener) -> None:
+        informer.listeners.remove(listener)
+        if not informer.listeners:
+            del self._by_kind[informer.source.kind][informer.source]
+            self._running.pop(informer).cancel()
+
+    def wrote(self, obj: Object) -> None:
+        for informer in self._of(obj.kind):
+            informer.wrote(obj)
+
+    def removed(self, obj: Object) -> None:
+        for informer in self._of(obj.kind):
+            informer.removed(obj)
+
+    async def reread(self, resource: Resource, namespace: str | None, name: str) -> None:
+        """Bring every cache of one name up to date, without waiting for the watch."""
+        namespace = namespace if resource.namespaced else None
+        # Taken before the read: a UID that the watch brings meanwhile may be newer than the reply.
+        before = [informer.store.get(namespace, name) for informer in self._of(resource.kind)]
+        if not before:
+            return
+        fresh = await self._api.find(resource, namespace, name)
+        for cached in before:
+            if cached and not (fresh and fresh.uid == cached.uid):
+                self.removed(cached)
+        if fresh:
+            self.wrote(fresh)
+
+    def _of(self, kind: Kind) -> list[Informer]:
+        informers = self._by_kind.get(kind)
+        return list(informers.values()) if informers else []

@@ -1,0 +1,154 @@
+"""The objects of one watch, with this process's own writes shown ahead of it.
+
+A write's reply is shown at once and stays until the watch has caught up with its resourceVersion,
+so a pass reads what the last one wrote without waiting and without a request.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from finis._base.objects import Change, Object
+
+Name = tuple[str | None, str]
+Indexer = Callable[[Object], Iterable[str]]
+
+
+@dataclass(slots=True)
+class _Ahead:
+    """What we know of one name that the watch has yet to show."""
+
+    version: int
+    written: Object
+    gone: bool
+    watched: Object | None
+
+
+class Store:
+    def __init__(self) -> None:
+        self._shown: dict[Name, Object] = {}
+        self._ahead: dict[Name, _Ahead] = {}
+        self._indexes: dict[Indexer, dict[str, set[Name]]] = {}
+        self._cursor = 0
+
+    def __len__(self) -> int:
+        return len(self._shown)
+
+    def get(self, namespace: str | None, name: str) -> Object | None:
+        return self._shown.get((namespace, name))
+
+    def all(self) -> Iterable[Object]:
+        return self._shown.values()
+
+    def by(self, indexer: Indexer, value: str) -> list[Object]:
+        """The objects that `indexer` files under `value`. An index is built on its first use."""
+        index = self._indexes.get(indexer)
+        if index is None:
+            index = self._indexes[indexer] = {}
+            for name, obj in self._shown.items():
+                for entry in indexer(obj):
+                    index.setdefault(entry, set()).add(name)
+        return [self._shown[name] for name in index.get(value, ())]
+
+    def saw(self, obj: Object, *, deleted: bool) -> Change | None:
+        """Take one event of the watch."""
+        name = (obj.namespace, obj.name)
+        self._cursor = _number(obj.resource_version)
+        ahead = self._ahead.get(name)
+        old = ahead.watched if ahead else self._shown.get(name)
+        self._watched(name, None if deleted else obj)
+        if deleted:
+            return Change("DELETED", obj, old) if old else None
+        return Change("MODIFIED" if old else "ADDED", obj, old)
+
+    def advance(self, resource_version: str) -> None:
+        """Take a bookmark: the watch has shown everything up to here."""
+        self._cursor = _number(resource_version)
+        for name, ahead in list(self._ahead.items()):
+            self._watched(name, ahead.watched)
+
+    def replace(self, objects: Iterable[Object], resource_version: str) -> list[Change]:
+        """Take a whole list, and say what it changes."""
+        cursor = _number(resource_version)
+        if cursor < self._cursor:
+            # The kind is gone or etcd was restored: the watch will never reach our versions.
+            for pending in self._ahead.values():
+                pending.version, pending.gone = 0, False
+        self._cursor = cursor
+        listed = {(obj.namespace, obj.name): obj for obj in objects}
+        changes = []
+        for name in [*listed, *((self._shown.keys() | self._ahead.keys()) - listed.keys())]:
+            new, old, ahead = listed.get(name), self._shown.get(name), self._ahead.get(name)
+            if ahead:
+                old = ahead.written if ahead.version <= cursor else ahead.watched
+            elif old and new and (old.uid, old.resource_version) == (new.uid, new.resource_version):
+                continue
+            self._watched(name, new)
+            if old and not (new and new.uid == old.uid):
+                changes.append(Change("DELETED", old, old, listed=True))
+                old = None
+            if new:
+                changes.append(Change("MODIFIED" if old else "ADDED", new, old, listed=True))
+        return changes
+
+    def wrote(self, obj: Object, *, belongs: bool) -> None:
+        """Take a write's reply. `belongs` is false where the watch would filter this state out."""
+        name = (obj.namespace, obj.name)
+        version, ahead = _number(obj.resource_version), self._ahead.get(name)
+        # The watch may be past this reply already, even past the object's deletion.
+        if version <= self._known(name) or (ahead and ahead.gone and ahead.written.uid == obj.uid):
+            return
+        if belongs or name in self._shown:
+            self._run_ahead(name, obj, version, gone=False, show=obj if belongs else None)
+
+    def removed(self, obj: Object, *, belongs: bool) -> None:
+        """Hide a UID that is gone from the server, until the watch drops it too."""
+        name = (obj.namespace, obj.name)
+        version, shown = _number(obj.resource_version), self._shown.get(name)
+        if (shown and shown.uid == obj.uid) or (belongs and version > self._known(name)):
+            self._run_ahead(name, obj, version, gone=True, show=None)
+
+    def _known(self, name: Name) -> int:
+        ahead = self._ahead.get(name)
+        return max(self._cursor, ahead.version) if ahead else self._cursor
+
+    def _run_ahead(
+        self, name: Name, obj: Object, version: int, *, gone: bool, show: Object | None
+    ) -> None:
+        earlier = self._ahead.get(name)
+        watched = earlier.watched if earlier else self._shown.get(name)
+        self._ahead[name] = _Ahead(max(version, self._known(name)), obj, gone, watched)
+        self._show(name, show)
+
+    def _watched(self, name: Name, obj: Object | None) -> None:
+        if ahead := self._ahead.get(name):
+            # Removing the last finalizer answers with the old resourceVersion, so only the UID
+            # tells whether the watch has seen that removal.
+            lingers = ahead.gone and obj is not None and obj.uid == ahead.written.uid
+            if self._cursor < ahead.version or lingers:
+                ahead.watched = obj
+                return
+            del self._ahead[name]
+        self._show(name, obj)
+
+    def _show(self, name: Name, obj: Object | None) -> None:
+        old = self._shown.get(name)
+        if obj is not None:
+            self._shown[name] = obj
+        elif old is not None:
+            del self._shown[name]
+        for indexer, index in self._indexes.items():
+            before = set(indexer(old)) if old else set()
+            after = set(indexer(obj)) if obj else set()
+            for entry in before - after:
+                index[entry].remove(name)
+                if not index[entry]:
+                    del index[entry]
+            for entry in after - before:
+                index.setdefault(entry, set()).add(name)
+
+
+def _number(resource_version: str) -> int:
+    # Those of one resource are ordered integers. An aggregated API whose are not gets no overlay.
+    return int(resource_version) if resource_version.isdecimal() else 0

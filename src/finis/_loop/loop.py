@@ -1,0 +1,84 @@
+"""What a Loop is: the values that an author declares."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from finis._base.errors import InputError
+from finis._base.kind import Kind
+from finis._base.objects import Change, Object, describe
+from finis._base.selectors import Selector, SelectorLike
+
+if TYPE_CHECKING:
+    from finis._loop.context import LoopContext
+
+
+class Key(NamedTuple):
+    """What one pass is about. It has no UID, so a namesake's pass waits for its predecessor's."""
+
+    kind: Kind
+    namespace: str | None
+    name: str
+
+    @classmethod
+    def of(cls, obj: Object) -> Key:
+        return cls(obj.kind, obj.namespace, obj.name)
+
+    def __str__(self) -> str:
+        return describe(self.kind.kind, self.namespace, self.name)
+
+
+@dataclass(frozen=True, eq=False)
+class Watch:
+    """A kind that a Loop caches beside its own.
+
+    `to_keys(change, ctx)` names the keys that a change wakes. It must not block. With
+    `all_namespaces`, the watch is not confined to the namespace that the process runs for.
+    """
+
+    kind: Kind
+    to_keys: Callable[[Change, LoopContext], Iterable[Key]] | None = None
+    _: KW_ONLY
+    selector: SelectorLike = None
+    metadata_only: bool = False
+    all_namespaces: bool = False
+
+    def __post_init__(self) -> None:
+        str(Selector(self.selector))
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Calls `await handle(key, ctx)` for each object of `kinds` that appears, changes or goes.
+
+    `handle` reads the caches and writes through `ctx.kube`. It returns None, or the seconds after
+    which to run again; it raises `Wait` for the same, and anything else to be retried with
+    back-off. A pass that takes longer than `timeout` seconds is cancelled and retried.
+
+    `wakes(change)` may pass over changes to `kinds`. `lifespan(ctx)` is entered before the caches
+    fill and left after the last pass. `rules` are the RBAC rules that `handle` needs beyond
+    reading what is watched. `name` is also the field manager of its writes.
+    """
+
+    name: str
+    kinds: Sequence[Kind]
+    handle: Callable[[Key, LoopContext], Awaitable[float | None]]
+    _: KW_ONLY
+    watches: Sequence[Watch] = ()
+    metadata_only: bool = False
+    selector: SelectorLike = None
+    wakes: Callable[[Change], bool] | None = None
+    lifespan: Callable[[LoopContext], AbstractAsyncContextManager[object]] | None = None
+    rules: Sequence[Mapping[str, Any]] = ()
+    timeout: float | None = 600
+
+    def __post_init__(self) -> None:
+        if not (0 < len(self.name) <= 128 and self.name.isprintable()):
+            raise InputError(f"{self.name!r} is no name for a Loop: use 1 to 128 characters")
+        kinds = (self.kinds,) if isinstance(self.kinds, Kind) else tuple(self.kinds)
+        object.__setattr__(self, "kinds", kinds)
+        object.__setattr__(self, "watches", tuple(self.watches))
+        str(Selector(self.selector))

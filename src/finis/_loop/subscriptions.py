@@ -1,0 +1,91 @@
+"""The watches of one running Loop."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING, NamedTuple
+
+from finis._base.kind import Kind
+from finis._base.objects import Change, view
+from finis._base.selectors import Selector
+from finis._cache.informer import Informer, Source
+from finis._cache.informers import Listener
+from finis._loop.cache import Cache
+from finis._loop.loop import Watch
+
+if TYPE_CHECKING:
+    from finis._loop.runner import Runner
+
+_log = logging.getLogger("finis")
+
+
+class _Subscription(NamedTuple):
+    cache: Cache
+    informer: Informer
+    listener: Listener
+
+
+class Subscriptions:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._by_watch: dict[Watch, _Subscription] = {}
+        # `to_keys` may read any of the Loop's caches, so changes are ignored until all are ready.
+        self._open = False
+
+    def find(self, watched: Kind | Watch) -> Cache | None:
+        if isinstance(watched, Watch):
+            found = self._by_watch.get(watched)
+            return found.cache if found else None
+        return next((s.cache for w, s in self._by_watch.items() if w.kind == watched), None)
+
+    def add(self, watch: Watch) -> Cache:
+        if found := self._by_watch.get(watch):
+            return found.cache
+        runtime = self._runner.runtime
+        source = Source(
+            watch.kind,
+            None if watch.all_namespaces else runtime.settings.namespace,
+            Selector(watch.selector),
+            watch.metadata_only,
+        )
+
+        def listener(change: Change) -> None:
+            if self._open:
+                self._map(watch, change)
+
+        informer = runtime.informers.subscribe(source, listener)
+        cache = Cache(watch.kind, informer)
+        self._by_watch[watch] = _Subscription(cache, informer, listener)
+        if self._open:
+            self._replay(watch)
+        return cache
+
+    def remove(self, watch: Watch) -> None:
+        if found := self._by_watch.pop(watch, None):
+            self._runner.runtime.informers.unsubscribe(found.informer, found.listener)
+
+    def close(self) -> None:
+        for watch in list(self._by_watch):
+            self.remove(watch)
+
+    def open(self) -> None:
+        """Start mapping changes to keys, beginning with all that the caches hold."""
+        self._open = True
+        for watch in list(self._by_watch):
+            self._replay(watch)
+
+    def _replay(self, watch: Watch) -> None:
+        for obj in list(self._by_watch[watch].informer.store.all()):
+            self._map(watch, Change("ADDED", obj, listed=True))
+
+    def _map(self, watch: Watch, change: Change) -> None:
+        if watch.to_keys is None:
+            return
+        kind, obj, old = watch.kind, change.object, change.old
+        shown = Change(change.type, view(obj, kind), old and view(old, kind), change.listed)
+        try:
+            for key in watch.to_keys(shown, self._runner.context):
+                self._runner.wake(key, change)
+        except Exception:
+            # The informer is shared: one Loop's fault must not end the watch for the others.
+            _log.exception("%s: cannot tell what a change to %s wakes", self._runner.loop.name, obj)
