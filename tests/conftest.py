@@ -1,0 +1,79 @@
+"""Fixtures for the whole suite. CONTRIBUTING.md describes them."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import finis
+from finis.testing import ControlPlane
+from finis.testing._binaries import cache_folder
+from tests.support import new_namespace
+from tests.support.healing import healed_afterwards
+
+settings.register_profile(
+    "finis",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("finis")
+
+AMBIENT = ("KUBE", "GOOGLE_", "GCLOUD_", "CLOUDSDK_", "GCE_", "PUBSUB_", "XDG_")
+TERMINAL = {"NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "LINES"}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "alone: breaks the cluster, which is healed afterwards")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_ambient_settings(tmp_path_factory):
+    """No test, and no process that one starts, sees the developer's clusters or credentials."""
+    cache = cache_folder().parent
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(AMBIENT) or name in TERMINAL or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("XDG_CACHE_HOME", str(cache))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _alone(request):
+    # A worker runs one test at a time on a plane of its own, so it is enough to undo the damage.
+    if request.node.get_closest_marker("alone"):
+        with healed_afterwards(request.getfixturevalue("control_plane")):
+            yield
+    else:
+        yield
+
+
+@pytest.fixture(scope="session")
+def control_plane(finis_plane):
+    return finis_plane
+
+
+@pytest.fixture(scope="module")
+def own_plane():
+    """A plane for one module, with an audit log, that the module may restart or ruin."""
+    with ControlPlane(audit=True) as plane:
+        yield plane
+
+
+@pytest.fixture(scope="session")
+def kubeconfig(control_plane):
+    return control_plane.kubeconfig
+
+
+@pytest.fixture
+def namespace(control_plane):
+    return new_namespace(control_plane)
+
+
+@pytest.fixture
+async def kube(kubeconfig, namespace):
+    async with finis.connect(kubeconfig, namespace=namespace) as client:
+        yield client

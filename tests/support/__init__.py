@@ -1,0 +1,34 @@
+"""What the tests share. CONTRIBUTING.md describes it."""
+
+from tests.support.cluster import (
+    create,
+    get,
+    grant,
+    install_crd,
+    new_namespace,
+    path_of,
+    rule,
+    unique,
+    user_with_role,
+)
+from tests.support.command import ROOT, Background, run_finis, start_finis, start_python
+from tests.support.waiting import eventually, until
+
+__all__ = [
+    "ROOT",
+    "Background",
+    "create",
+    "eventually",
+    "get",
+    "grant",
+    "install_crd",
+    "new_namespace",
+    "path_of",
+    "rule",
+    "run_finis",
+    "start_finis",
+    "start_python",
+    "unique",
+    "until",
+    "user_with_role",
+]
