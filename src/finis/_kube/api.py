@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -12,6 +13,7 @@ import msgspec
 from finis._base.errors import (
     ApiError,
     Conflict,
+    Expired,
     InputError,
     NotFound,
     NotServed,
@@ -21,9 +23,8 @@ from finis._base.kind import Kind
 from finis._base.objects import Object, describe, is_removed
 from finis._base.resource import Resource, url_path
 from finis._kube.discovery import Discovery
-from finis._kube.transport import Transport
+from finis._kube.transport import JSON, Transport
 
-JSON = "application/json"
 METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
 _METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
 _PAGE_SIZE = "500"
@@ -109,9 +110,12 @@ class Api:
         selector: str = "",
         field_selector: str = "",
         metadata_only: bool = False,
+        paged: bool = True,
     ) -> AsyncIterator[Page]:
         """A consistent list, page by page. Raises `Expired` if it outlives the server's history."""
-        params = {"limit": _PAGE_SIZE, **selection(selector, field_selector)}
+        params = selection(selector, field_selector)
+        if paged:
+            params["limit"] = _PAGE_SIZE
         where = f" in namespace {namespace}" if namespace and resource.namespaced else ""
         while True:
             body = await self._send(
@@ -140,14 +144,43 @@ class Api:
         field_selector: str = "",
         metadata_only: bool = False,
     ) -> builtins.list[Object]:
-        pages = self.pages(
+        pages = partial(
+            self.pages,
             resource,
             namespace,
             selector=selector,
             field_selector=field_selector,
             metadata_only=metadata_only,
         )
-        return [obj async for page in pages for obj in page.objects]
+        try:
+            return [obj async for page in pages() for obj in page.objects]
+        except Expired:
+            # In one piece, which cannot expire.
+            return [obj async for page in pages(paged=False) for obj in page.objects]
+
+    async def is_ahead(
+        self, resource: Resource, namespace: str | None, narrowed: Mapping[str, str], version: str
+    ) -> bool:
+        """Whether the server has yet to reach `version`, as after a restore from a backup.
+
+        A watch from such a version does not fail: it stays silent until the server catches up.
+        """
+        body = await self._send(
+            "GET",
+            resource,
+            url_path(resource, namespace),
+            what=f"list {resource.name}",
+            params={**narrowed, "limit": "1"},
+            accept=_METADATA_LIST,
+            repeatable=True,
+        )
+        now = _decode_list(body).metadata.resource_version
+        return now.isdecimal() and version.isdecimal() and int(now) < int(version)
+
+    def not_served(self, resource: Resource, what: str) -> NotServed:
+        """The error for a URL that the server no longer knows."""
+        self.discovery.invalidate()
+        return NotServed(f"cannot {what}: {resource.kind} is not served")
 
     async def create(
         self,
@@ -201,7 +234,9 @@ class Api:
         dry_run: bool = False,
     ) -> Object:
         """A mapping is a merge patch, and a list a JSON patch."""
-        style = ("strategic-merge" if strategic else "merge") if isinstance(patch, Mapping) else "json"
+        style = (
+            ("strategic-merge" if strategic else "merge") if isinstance(patch, Mapping) else "json"
+        )
         media_type = f"application/{style}-patch+json"
         return await self._write(
             "patch", resource, namespace, name, patch, media_type, dry_run, subresource
@@ -323,8 +358,7 @@ class Api:
             # A 404 that names no object says that the URL is unknown, not that the object is gone.
             if error.details.get("name") or subresource:
                 raise
-            self.discovery.invalidate()
-            raise NotServed(f"cannot {request['what']}: {resource.kind} is not served") from None
+            raise self.not_served(resource, request["what"]) from None
 
 
 def selection(selector: str, field_selector: str) -> dict[str, str]:

@@ -1,0 +1,174 @@
+"""Credentials: got when first needed, kept until they expire or the server refuses them."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import math
+import ssl
+import time
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from multidict import CIMultiDict
+
+from finis._base.errors import ConfigError
+from finis._kube import plugin, tls
+from finis._kube.config import Config
+from finis._kube.kubeconfig import User
+
+# How often files are read again. The kubelet replaces a token two minutes or more before its end.
+REREAD = 60.0
+# A plugin's credential is renewed this long before its end, so that it does not expire in flight.
+_MARGIN = 10.0
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Identity:
+    """What one set of credentials adds to a request. `until` is wall time: laptops sleep."""
+
+    common: CIMultiDict[str]
+    tls: ssl.SSLContext | bool
+    until: float
+    _built: dict[tuple[str, str | None], CIMultiDict[str]] = field(default_factory=dict)
+
+    def headers(self, accept: str, content_type: str | None) -> CIMultiDict[str]:
+        headers = self._built.get((accept, content_type))
+        if headers is None:
+            headers = self._built[accept, content_type] = CIMultiDict(self.common, Accept=accept)
+            if content_type:
+                headers["Content-Type"] = content_type
+        return headers
+
+
+class Credentials:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._common = _common_headers(config)
+        self._identity: Identity | None = None
+        self._material: tuple[bytes, bytes, bytes] | None = None
+        self._lock = asyncio.Lock()
+        self._failure: ConfigError | None = None
+
+    async def current(self) -> Identity:
+        identity = self._identity
+        if identity is not None and time.time() < identity.until:
+            return identity
+        return await self.renew(identity)
+
+    async def renew(self, stale: Identity | None) -> Identity:
+        """What follows `stale`, which is `stale` itself if its sources still say the same."""
+        until, failure = stale and stale.until, self._failure
+        async with self._lock:
+            # Callers that waited together share one run of a plugin, and its failure too.
+            if self._identity and (self._identity is not stale or self._identity.until != until):
+                return self._identity
+            if self._failure and self._failure is not failure:
+                raise self._failure
+            try:
+                self._identity = await self._obtain()
+            except ConfigError as error:
+                self._failure = error
+                raise
+            self._failure = None
+            return self._identity
+
+    async def _obtain(self) -> Identity:
+        cluster, user, old = self._config.cluster, self._config.user, self._identity
+        if self._config.server.scheme == "http":
+            # Like kubectl, send no credentials in the clear.
+            return old or Identity(self._common, True, math.inf)
+        until = time.time() + REREAD
+        try:
+            authorization = _authorization(user)
+            certificate = tls.read(
+                "client-certificate", user.client_certificate, user.client_certificate_data
+            )
+            key = tls.read("client-key", user.client_key, user.client_key_data)
+            if not (user.exec and not authorization and not certificate):
+                return self._identify(authorization, certificate, key, until)
+        except ConfigError:
+            if old is None:
+                raise
+            # Caught in the middle of a rotation; what we hold may well be good still.
+            old.until = time.time() + 1
+            return old
+        issued = await plugin.run(user.exec, cluster)
+        until = math.inf
+        if issued.expiration_timestamp:
+            # At least a second: a plugin may hand out its cached token to the very end, and
+            # clocks differ. The server's 401 has the last word.
+            left = issued.expiration_timestamp.timestamp() - time.time()
+            until = time.time() + max(1.0, left - min(_MARGIN, left / 2))
+        return self._identify(
+            _bearer(issued.token, "the plugin's token") if issued.token else "",
+            (issued.client_certificate_data or "").encode(),
+            (issued.client_key_data or "").encode(),
+            until,
+        )
+
+    def _identify(
+        self, authorization: str, certificate: bytes, key: bytes, until: float
+    ) -> Identity:
+        cluster, old = self._config.cluster, self._identity
+        material = (tls.authority(cluster), certificate, key)
+        if old and material == self._material:
+            if old.common.get("Authorization", "") == authorization:
+                old.until = until
+                return old
+            # Connections are pooled by context, so keeping it keeps them.
+            context = old.tls
+        else:
+            verify = not cluster.insecure_skip_tls_verify
+            context = tls.context(material[0], verify=verify, certificate=certificate, key=key)
+            self._material = material
+        headers = self._common.copy()
+        if authorization:
+            headers["Authorization"] = authorization
+        return Identity(headers, context, until)
+
+
+def _authorization(user: User) -> str:
+    if user.token_file:
+        try:
+            token = tls.read("tokenFile", user.token_file).decode("utf-8-sig", "replace")
+            return _bearer(token, f"the token in {user.token_file}")
+        except ConfigError:
+            if not user.token:
+                raise
+    if user.token:
+        return _bearer(user.token, "the kubeconfig's token")
+    if user.username:
+        return "Basic " + base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
+    if provider := user.auth_provider:
+        if provider.name == "oidc" and (token := provider.config.get("id-token", "")):
+            return _bearer(token, "the kubeconfig's id-token")
+        raise ConfigError(
+            f"the kubeconfig's auth-provider {provider.name!r} is not supported; "
+            "use the provider's exec plugin, such as kubelogin or gke-gcloud-auth-plugin"
+        )
+    return ""
+
+
+def _bearer(token: str, whose: str) -> str:
+    token = token.strip()
+    if not token:
+        raise ConfigError(f"{whose} is empty")
+    if not (token.isascii() and token.isprintable()):
+        raise ConfigError(f"{whose} holds a line break or another character that no token has")
+    return f"Bearer {token}"
+
+
+def _common_headers(config: Config) -> CIMultiDict[str]:
+    user = config.user
+    pairs = [("Impersonate-User", user.as_user), ("Impersonate-Uid", user.as_uid)]
+    pairs += [("Impersonate-Group", group) for group in user.as_groups]
+    for key, values in user.as_user_extra.items():
+        pairs += [(f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values]
+    for _, value in pairs:
+        if not value.isprintable():
+            raise ConfigError(f"cannot impersonate {value!r}: it holds a control character")
+    headers = CIMultiDict((name, value) for name, value in pairs if value)
+    headers["User-Agent"] = "finis"
+    headers["Accept-Encoding"] = "identity" if config.cluster.disable_compression else "gzip"
+    return headers

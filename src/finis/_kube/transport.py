@@ -1,0 +1,338 @@
+"""HTTP to one API server: credentials, queueing, time limits, retries and warnings."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import logging
+import math
+import os
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from urllib.parse import urlencode
+
+import aiohttp
+from yarl import URL
+
+from finis._base.backoff import backoff
+from finis._base.errors import ApiError, Error, Unreachable
+from finis._base.text import printable
+from finis._kube.auth import Credentials, Identity
+from finis._kube.config import Config
+from finis._kube.pool import Pool
+from finis._kube.proxy import proxy_for
+from finis._kube.status import failure
+
+JSON = "application/json"
+
+_log = logging.getLogger("finis")
+_WARNING = re.compile(r'299 \S+ "((?:[^"\\]|\\.)*)"')
+_FAULTS = (aiohttp.ClientError, OSError)
+_NOTHING_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_LASTING = (aiohttp.ClientSSLError, aiohttp.ClientHttpProxyError)
+_RETRIES = 4
+_RETRIES_WHEN_THROTTLED = 10
+
+
+@dataclass(slots=True)
+class _Shared:
+    """What the pools of one connection know together."""
+
+    on_warning: Callable[[str], None]
+    warned: set[str] = field(default_factory=set)
+    counters: list[Callable[[str, int], None]] = field(default_factory=list)
+    # The last Date header, and the monotonic time at which it first came.
+    date: str = ""
+    dated: float = 0.0
+    answered: bool = False
+
+
+class Transport:
+    """Create it, use it and close it on one event loop."""
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        request_timeout: float | None = 30,
+        watch_timeout: float = 60,
+        concurrency: int = 32,
+        on_warning: Callable[[str], None] | None = None,
+    ) -> None:
+        self.server = str(config.server).rstrip("/")
+        self.watch_timeout = watch_timeout
+        self._timeout = request_timeout or math.inf
+        self._limits = aiohttp.ClientTimeout(
+            total=request_timeout or None, sock_connect=min(10, self._timeout / 2)
+        )
+        self._proxy = proxy_for(config.server, config.cluster.proxy_url, os.environ)
+        secure = config.server.scheme == "https"
+        self._server_name = (secure and config.cluster.tls_server_name) or None
+        self._credentials = Credentials(config)
+        self._shared = _Shared(on_warning or _log_warning)
+        self._slots = asyncio.Semaphore(concurrency)
+        self._sessions: list[aiohttp.ClientSession] = []
+        self._calls = self._session()
+        self._watches = self._session()
+
+    def for_lease(self) -> Transport:
+        """The same connection with a queue and a pool of its own. It closes with this one."""
+        other = copy.copy(self)
+        other._slots = asyncio.Semaphore(4)
+        other._calls = self._session()
+        return other
+
+    async def close(self) -> None:
+        await asyncio.gather(*(session.close() for session in self._sessions))
+
+    def count_requests(self, counter: Callable[[str, int], None]) -> None:
+        """Tell `counter` each attempt's method (or WATCH) and status, which is 0 for no answer."""
+        self._shared.counters.append(counter)
+
+    def server_now(self) -> datetime:
+        """The server's clock, to about a second; ours until the server has answered."""
+        try:
+            then = parsedate_to_datetime(self._shared.date).astimezone(UTC)
+        except ValueError:
+            return datetime.now(UTC)
+        return then + timedelta(seconds=time.monotonic() - self._shared.dated)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        what: str,
+        params: Mapping[str, str] | None = None,
+        body: bytes | None = None,
+        content_type: str = JSON,
+        accept: str = JSON,
+        repeatable: bool,
+        sensitive: bool = False,
+        before_send: Callable[[], None] | None = None,
+    ) -> bytes:
+        """The body of a successful reply. `what` completes "cannot ..." in an error.
+
+        Only a `repeatable` request is sent again once the server may have acted on it. With
+        `sensitive`, errors and warnings leave out whatever could quote the body.
+        """
+        url = self._url(path, params)
+        media_type = None if body is None else content_type
+        limits, deadline, failures, renewed = self._limits, 0.0, 0, False
+        error: ApiError | Unreachable
+        while True:
+            async with self._slots:
+                identity = await self._credentials.current()
+                if before_send:
+                    before_send()
+                if not deadline:
+                    deadline = time.monotonic() + self._timeout
+                elif limits.total:
+                    left = max(deadline - time.monotonic(), min(1, self._timeout))
+                    limits = aiohttp.ClientTimeout(total=left, sock_connect=limits.sock_connect)
+                headers = identity.headers(accept, media_type)
+                try:
+                    async with await self._send(
+                        self._calls, method, url, identity, headers, body, limits, what
+                    ) as reply:
+                        content = await reply.read()
+                except _FAULTS as fault:
+                    error = self._lost(self._calls, method, what, fault, self._timeout)
+                    safe = repeatable or isinstance(fault, _NOTHING_SENT)
+                    # A server that has never answered is more likely misnamed than restarting.
+                    retries = _RETRIES if self._shared.answered else 1
+                    if not safe or isinstance(fault, _LASTING):
+                        retries = 0
+                    asked = 0.0
+                else:
+                    self._note(method, reply, what if sensitive else None)
+                    if reply.status < 300:
+                        return content
+                    error = _refusal(what, reply, content, sensitive)
+                    retries, asked = _retries(error, repeatable), _retry_after(reply)
+            if isinstance(error, ApiError) and error.code == 401 and not renewed:
+                renewed = True
+                if await self._credentials.renew(identity) is not identity:
+                    continue
+            failures += 1
+            pause = max(asked, backoff(failures, first=0.1, most=2))
+            if failures > retries or time.monotonic() + pause >= deadline:
+                raise error
+            await asyncio.sleep(pause)
+
+    @asynccontextmanager
+    async def stream(
+        self, path: str, *, what: str, params: Mapping[str, str], accept: str
+    ) -> AsyncIterator[Callable[[], Awaitable[bytes]]]:
+        """Open a watch, in one attempt. Gives a function that reads what came, or b"" at the end.
+
+        Silence for `watch_timeout` seconds raises `Unreachable`.
+        """
+        url = self._url(path, params)
+        silence = self.watch_timeout
+        limits = aiohttp.ClientTimeout(sock_connect=self._limits.sock_connect, sock_read=silence)
+        identity = await self._credentials.current()
+        for renewed in (False, True):
+            headers = identity.headers(accept, None)
+            try:
+                # sock_read does not cover a proxy that accepts the connection and says nothing.
+                async with asyncio.timeout(silence):
+                    reply = await self._send(
+                        self._watches, "GET", url, identity, headers, None, limits, what
+                    )
+                if reply.status != 200:
+                    async with reply:
+                        content = await reply.read()
+            except _FAULTS as fault:
+                raise self._lost(self._watches, "WATCH", what, fault, silence) from None
+            self._note("WATCH", reply, None)
+            if reply.status == 200:
+                break
+            refused = identity
+            if reply.status == 401 and not renewed:
+                identity = await self._credentials.renew(refused)
+            if identity is refused:
+                raise _refusal(what, reply, content, False)
+
+        async def read() -> bytes:
+            try:
+                return await reply.content.readany()
+            except _FAULTS as fault:
+                raise self._lost(self._watches, None, what, fault, silence) from None
+
+        try:
+            yield read
+        finally:
+            reply.release()
+
+    def _session(self) -> aiohttp.ClientSession:
+        session = aiohttp.ClientSession(
+            connector=Pool(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            # The server's warnings are headers, and there can be many, and long ones.
+            max_field_size=1 << 18,
+        )
+        # aiohttp would send a PUT or a DELETE again by itself, behind the back of `before_send`.
+        session._retry_connection = False
+        self._sessions.append(session)
+        return session
+
+    def _url(self, path: str, params: Mapping[str, str] | None) -> URL:
+        query = f"?{urlencode(params)}" if params else ""
+        return URL(f"{self.server}{path}{query}", encoded=True)
+
+    def _send(
+        self,
+        session: aiohttp.ClientSession,
+        method: str,
+        url: URL,
+        identity: Identity,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        limits: aiohttp.ClientTimeout,
+        what: str,
+    ) -> Awaitable[aiohttp.ClientResponse]:
+        if session.closed:
+            raise Error(f"cannot {what}: the client is closed; use it inside its `with` block")
+        return session.request(
+            method,
+            url,
+            data=body,
+            headers=headers,
+            ssl=identity.tls,
+            server_hostname=self._server_name,
+            proxy=self._proxy,
+            timeout=limits,
+            # A redirect would take the credentials to wherever it points.
+            allow_redirects=False,
+        )
+
+    def _note(self, method: str, reply: aiohttp.ClientResponse, secret: str | None) -> None:
+        shared, headers = self._shared, reply.headers
+        shared.answered = True
+        if (date := headers.get("Date")) and date != shared.date:
+            shared.date, shared.dated = date, time.monotonic()
+        for counter in shared.counters:
+            counter(method, reply.status)
+        for header in headers.getall("Warning", ()):
+            for quoted in _WARNING.findall(header):
+                text = printable(re.sub(r"\\(.)", r"\1", quoted))
+                if secret:
+                    text = f"{secret}: the server's warning is withheld, since it may quote data"
+                if text not in shared.warned:
+                    if len(shared.warned) >= 1000:
+                        shared.warned.clear()
+                    shared.warned.add(text)
+                    shared.on_warning(text)
+
+    def _lost(
+        self,
+        session: aiohttp.ClientSession,
+        method: str | None,
+        what: str,
+        fault: Exception,
+        waited: float,
+    ) -> Unreachable:
+        if isinstance(session.connector, Pool):
+            session.connector.doubt()
+        if method:
+            for counter in self._shared.counters:
+                counter(method, 0)
+        via = f" through the proxy {self._proxy.with_user(None)}" if self._proxy else ""
+        return Unreachable(f"cannot {what}: {self.server}{via}: {_explain(fault, waited)}")
+
+
+def _log_warning(text: str) -> None:
+    _log.warning("the server warns: %s", text)
+
+
+def _refusal(what: str, reply: aiohttp.ClientResponse, content: bytes, sensitive: bool) -> ApiError:
+    if 300 <= reply.status < 400:
+        message = "the server redirects elsewhere; put the API server's own URL in the kubeconfig"
+        return ApiError(what, code=reply.status, message=message)
+    error = failure(what, reply.status, content, sensitive=sensitive)
+    if seconds := _retry_after(reply):
+        error.details = {**error.details, "retryAfterSeconds": seconds}
+    return error
+
+
+def _retries(error: ApiError, repeatable: bool) -> int:
+    if error.code == 429:
+        return _RETRIES_WHEN_THROTTLED
+    # A webhook that is down stays down, and each attempt may wait out its whole time limit.
+    passing = error.code in (500, 502, 503, 504) and "webhook" not in error.message
+    return _RETRIES if repeatable and passing else 0
+
+
+def _retry_after(reply: aiohttp.ClientResponse) -> float:
+    seconds = reply.headers.get("Retry-After", "")
+    return float(seconds) if seconds.isdecimal() else 0.0
+
+
+def _explain(fault: Exception, waited: float) -> str:
+    """Why no answer came. Never aiohttp's own words, which can quote headers and proxy URLs."""
+    if isinstance(fault, aiohttp.ClientConnectorCertificateError):
+        why = getattr(fault.certificate_error, "verify_message", "")
+        fix = "tls-server-name" if "mismatch" in why else "certificate-authority"
+        return f"its certificate is not trusted ({why.rstrip('.')}); check the kubeconfig's {fix}"
+    if isinstance(fault, aiohttp.ClientHttpProxyError):
+        return f"the proxy answered HTTP {fault.status}; check proxy-url, HTTPS_PROXY and NO_PROXY"
+    if isinstance(fault, aiohttp.ClientSSLError):
+        return f"the TLS handshake failed ({getattr(fault.os_error, 'reason', fault.os_error)})"
+    if isinstance(fault, aiohttp.ClientConnectorDNSError):
+        return f"the name {fault.host} does not resolve"
+    if isinstance(fault, aiohttp.ClientConnectorError):
+        why = os.strerror(fault.errno) if fault.errno else str(fault.os_error) or "no connection"
+        return f"{why.lower()}; is the cluster running, and is this the right context?"
+    if isinstance(fault, aiohttp.ConnectionTimeoutError):
+        return "connecting timed out; check the network, and any VPN or proxy"
+    if isinstance(fault, TimeoutError):
+        return f"no answer in {waited:g} s"
+    if isinstance(fault, aiohttp.ClientResponseError):
+        return "the answer is not HTTP"
+    return "the connection was lost"
