@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import finis
-from finis.testing import ControlPlane
+from finis.testing import ControlPlane, FaultProxy
 from finis.testing._binaries import cache_folder
 from tests.support import new_namespace
 from tests.support.healing import healed_afterwards
@@ -77,3 +77,9 @@ def namespace(control_plane):
 async def kube(kubeconfig, namespace):
     async with finis.connect(kubeconfig, namespace=namespace) as client:
         yield client
+
+
+@pytest.fixture
+def proxy(kubeconfig, namespace):
+    with FaultProxy(kubeconfig, namespace=namespace) as proxy:
+        yield proxy

@@ -11,10 +11,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from finis.testing._binaries import PlaneError
     from finis.testing._plane import ControlPlane
+    from finis.testing._proxy import Fault, FaultProxy
+    from finis.testing._requests import Request
 
-__all__ = ["ControlPlane", "PlaneError"]
+__all__ = ["ControlPlane", "Fault", "FaultProxy", "PlaneError", "Request"]
 
-_HOMES = {"ControlPlane": "_plane", "PlaneError": "_binaries"}
+_HOMES = {
+    "ControlPlane": "_plane",
+    "PlaneError": "_binaries",
+    "Fault": "_proxy",
+    "FaultProxy": "_proxy",
+    "Request": "_requests",
+}
 
 if not TYPE_CHECKING:
 

@@ -22,14 +22,15 @@ from urllib.parse import quote
 
 from finis._base.errors import ApiError
 from finis.testing import _servers
-from finis.testing._binaries import EXTRA, PlaneError, find_binaries, wanted_version
-from finis.testing._kubeconfig import inline, write_kubeconfig, write_private
+from finis.testing._binaries import PlaneError, find_binaries, wanted_version
+from finis.testing._credentials import (
+    client_certificate,
+    inline,
+    new_authority,
+    write_kubeconfig,
+    write_private,
+)
 from finis.testing._processes import ProcessGroup
-
-try:
-    import trustme
-except ImportError:
-    trustme = None  # type: ignore[assignment]
 
 _START_SECONDS = 240
 STATE_FILE = "plane.json"
@@ -89,8 +90,6 @@ class ControlPlane:
         """Return once the API server and the controllers are at work."""
         if self._running:
             raise PlaneError(f"the control plane in {self.directory} is running already")
-        if trustme is None:
-            raise PlaneError(f"the control plane needs trustme: {EXTRA}")
         binaries = find_binaries(self._version)
         try:
             directory = self._make_directory()
@@ -161,11 +160,7 @@ class ControlPlane:
 
     def certificate(self, user: str, *, group: str = "system:authenticated") -> tuple[bytes, bytes]:
         """A client certificate and its key, in PEM, that the API server takes for `user`."""
-        ca = trustme.CA.from_pem(
-            self.ca_file.read_bytes(), (self.directory / "ca.key").read_bytes()
-        )
-        leaf = ca.issue_cert("client.invalid", common_name=user, organization_name=group)
-        return leaf.cert_chain_pems[0].bytes(), leaf.private_key_pem.bytes()
+        return client_certificate(self.directory, user, group)
 
     def user_kubeconfig(
         self, user: str, *, group: str = "system:authenticated", namespace: str = "default"
@@ -257,7 +252,7 @@ class ControlPlane:
         return port
 
     def _write_files(self, directory: Path, binaries: Path, port: int, etcd_port: int) -> None:
-        ca = trustme.CA()
+        ca = new_authority()
         leaf = ca.issue_cert("127.0.0.1", "::1", "localhost", "kubernetes.default.svc")
         token, manager = secrets.token_hex(), secrets.token_hex()
         state = {"port": port, "etcd": etcd_port, "token": token, "binaries": str(binaries)}
@@ -267,7 +262,7 @@ class ControlPlane:
             "ca.key": ca.private_key_pem.bytes(),
             "server.crt": leaf.cert_chain_pems[0].bytes(),
             "server.key": leaf.private_key_pem.bytes(),
-            "accounts.key": trustme.CA().private_key_pem.bytes(),
+            "accounts.key": new_authority().private_key_pem.bytes(),
             "audit-policy.json": json.dumps(_servers.AUDIT_POLICY).encode(),
             "tokens.csv": (
                 f"{token},admin,admin,system:masters\n"
