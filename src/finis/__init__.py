@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from finis import kinds as kinds
     from finis import names as names
     from finis import sync as sync
-    from finis._base.diagnosis import Blocker, Diagnosis
+    from finis._base.diagnosis import Blocker, Diagnosis, FinalizerOwner, Remedy, Said
     from finis._base.errors import (
         ApiError,
         Blocked,
@@ -55,6 +55,7 @@ __all__ = [
     "Diagnosis",
     "Error",
     "Expired",
+    "FinalizerOwner",
     "Forbidden",
     "InputError",
     "Invalid",
@@ -71,7 +72,9 @@ __all__ = [
     "Object",
     "Ref",
     "Refused",
+    "Remedy",
     "Resource",
+    "Said",
     "Selector",
     "Stuck",
     "Unauthorized",
@@ -85,7 +88,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "_base.diagnosis": "Blocker Diagnosis",
+    "_base.diagnosis": "Blocker Diagnosis FinalizerOwner Remedy Said",
     "_base.errors": (
         "ApiError Blocked ConfigError Conflict Error Expired Forbidden InputError Invalid "
         "InvalidSpec JobFailed NamespaceTerminating NotFound NotOwned NotServed Refused "

@@ -20,6 +20,9 @@ from finis._kube.watch import Bookmark, Listed, follow
 
 _log = logging.getLogger("finis")
 
+# Told each change, and None when the kind starts or stops being served.
+Listener = Callable[[Change | None], None]
+
 
 class Source(NamedTuple):
     """What to watch. Those who ask for equal sources share one informer."""
@@ -35,7 +38,7 @@ class Informer:
     def __init__(self, api: Api, source: Source) -> None:
         self.source = source
         self.store = Store()
-        self.listeners: list[Callable[[Change], None]] = []
+        self.listeners: list[Listener] = []
         # None until the kind has been listed, and again while it is not served.
         self.resource: Resource | None = None
         # Set once the store holds a list, and never cleared: a relist replaces it in one step.
@@ -54,9 +57,7 @@ class Informer:
                 failures = failures + 1 if self.trouble else 1
                 self._report(error)
                 if isinstance(error, NotServed):
-                    self.resource = None
-                    self._tell(self.store.replace((), ""))
-                    self.answered.set()
+                    self._take(None, Listed([], ""))
             await asyncio.sleep(backoff(failures, first=0.25, most=10))
 
     def wrote(self, obj: Object) -> None:
@@ -92,13 +93,9 @@ class Informer:
                     self.trouble = None
                     _log.info("watching %s", resource.name)
                 if isinstance(item, Listed):
-                    self.resource = resource
-                    changes = self.store.replace(item.objects, item.resource_version)
-                    self.listed.set()
-                    self.answered.set()
-                    self._tell(changes)
-                    # These would pin every listed state in memory for as long as the watch is idle.
-                    del changes, item
+                    self._take(resource, item)
+                    # It would pin every listed state in memory for as long as the watch is idle.
+                    del item
                 elif isinstance(item, Bookmark):
                     self.store.advance(item.resource_version)
                 else:
@@ -106,7 +103,16 @@ class Informer:
                     if change := self.store.saw(item.object, deleted=deleted):
                         self._tell((change,))
 
-    def _tell(self, changes: Iterable[Change]) -> None:
+    def _take(self, resource: Resource | None, listed: Listed) -> None:
+        flipped = self.answered.is_set() and (resource is None) != (self.resource is None)
+        self.resource = resource
+        changes = self.store.replace(listed.objects, listed.resource_version)
+        if resource:
+            self.listed.set()
+        self.answered.set()
+        self._tell([*changes, None] if flipped else changes)
+
+    def _tell(self, changes: Iterable[Change | None]) -> None:
         for change in changes:
             for listener in tuple(self.listeners):
                 listener(change)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from finis._base.kind import Kind
-from finis._base.objects import Change, Object
+from finis._base.objects import Object
 from finis._base.resource import Resource
-from finis._cache.informer import Informer, Source
+from finis._cache.informer import Informer, Listener, Source
 from finis._kube.api import Api
-
-Listener = Callable[[Change], None]
 
 
 class Informers:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, Literal, overload
@@ -16,6 +16,7 @@ from finis._base.selectors import Selector, SelectorLike
 from finis._client.events import Events
 from finis._deletion.delete import delete_object
 from finis._deletion.finalizers import add_finalizers, remove_finalizers, require_uid
+from finis._deletion.scan import scan
 from finis._kube.api import Api, Patch
 from finis._kube.watch import changes
 
@@ -234,6 +235,22 @@ class Client:
             return await self._api.delete(resource, obj, **options)
         except NotFound:
             return None
+
+    async def scan(
+        self,
+        resources: Sequence[Resource] | None = None,
+        *,
+        namespace: str | None = None,
+        all_namespaces: bool = False,
+        selector: SelectorLike = None,
+        keep: Callable[[Object], bool] | None = None,
+    ) -> tuple[builtins.list[Object], builtins.list[Unseen]]:
+        """The metadata of the objects of many kinds (by default all), and the kinds not readable.
+
+        `keep` picks objects as the pages arrive, which bounds the memory that a large scan takes.
+        """
+        where = None if all_namespaces else namespace or self.namespace
+        return await scan(self._api, resources, where, selector=str(Selector(selector)), keep=keep)
 
     async def add_finalizer(self, obj: Object[Spec], *names: str) -> Object[Spec] | None:
         """Append finalizers. Returns the stored state, or None if this UID is gone.

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from finis._base.kind import Kind
 from finis._base.objects import Change, view
 from finis._base.selectors import Selector
-from finis._cache.informer import Informer, Source
-from finis._cache.informers import Listener
+from finis._cache.informer import Informer, Listener, Source
 from finis._loop.cache import Cache
 from finis._loop.loop import Watch
 
@@ -49,9 +48,12 @@ class Subscriptions:
             watch.metadata_only,
         )
 
-        def listener(change: Change) -> None:
-            if self._open:
+        def listener(change: Change | None) -> None:
+            if self._open and change:
                 self._map(watch, change)
+            elif self._open:
+                # A kind came or went, and any pass may have depended on that.
+                self.open()
 
         informer = runtime.informers.subscribe(source, listener)
         cache = Cache(watch.kind, informer)
