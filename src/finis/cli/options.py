@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
@@ -68,14 +68,7 @@ class Connection(NamedTuple):
         """`finis.connect` with these options. The server's warnings go to standard error."""
         from finis._client.connect import connect
 
-        # As in kubectl, a request time-out of 0 is none: a day stands in for that.
-        options: Mapping[str, Any] = {
-            **self._asdict(),
-            "request_timeout": self.request_timeout or _SECONDS["d"],
-            "on_warning": warn,
-            **overrides,
-        }
-        return connect(**options)
+        return connect(**{**self._asdict(), "on_warning": warn, **overrides})
 
     def run(self, work: Callable[[Client], Awaitable[T]], **overrides: Any) -> T:
         """Connect, and run `work`. Ctrl-C cancels it, and then raises `KeyboardInterrupt`."""

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from finis._base.errors import InputError, NotServed
-
 if TYPE_CHECKING:
     from finis._base.resource import Resource
     from finis._kube.api import Api
@@ -67,17 +65,7 @@ async def resolve_targets(
     known: dict[str, list[Resource]] = {}
     for type_, name in targets:
         if type_ not in known:
-            known[type_] = await _resources(api, type_, writing)
+            known[type_] = await api.discovery.expand(type_, writing=writing)
         for resource in known[type_]:
             resolved.setdefault((resource.name, name), (resource, name))
     return list(resolved.values())
-
-
-async def _resources(api: Api, type_: str, writing: bool) -> list[Resource]:
-    try:
-        return [await api.discovery.resolve(type_, writing=writing)]
-    except (NotServed, InputError):
-        served, _ = await api.discovery.resources()
-        if members := [resource for resource in served if type_ in resource.categories]:
-            return members
-        raise
