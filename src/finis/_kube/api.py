@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import builtins
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -177,10 +178,21 @@ class Api:
         now = _decode_list(body).metadata.resource_version
         return now.isdecimal() and version.isdecimal() and int(now) < int(version)
 
-    def not_served(self, resource: Resource, what: str) -> NotServed:
-        """The error for a URL that the server no longer knows."""
+    async def doubt_served(self, resource: Resource, what: str) -> ApiError:
+        """Find out what a 404 that names no object means. Raises `NotServed` if it proves true.
+
+        Otherwise it returns a passing error. A load balancer that has lost its route answers 404
+        too, and callers take `NotServed` to mean that all objects of the kind are gone.
+        """
         self.discovery.invalidate()
-        return NotServed(f"cannot {what}: {resource.kind} is not served")
+        try:
+            now = await self.discovery.by_plural(resource.kind.api_version, resource.plural)
+        except NotServed:
+            now = None
+        if now is None or (now.kind, now.namespaced) != (resource.kind, resource.namespaced):
+            raise NotServed(f"cannot {what}: {resource.kind} is not served") from None
+        message = f"the answer was 404, though the cluster lists {resource.kind}"
+        return ApiError(what, code=503, reason="ServiceUnavailable", message=message)
 
     async def create(
         self,
@@ -352,13 +364,19 @@ class Api:
         **request: Any,
     ) -> bytes:
         secret = resource.plural == "secrets" and method != "GET"
-        try:
-            return await self.transport.request(method, path, sensitive=secret, **request)
-        except NotFound as error:
-            # A 404 that names no object says that the URL is unknown, not that the object is gone.
-            if error.details.get("name") or subresource:
-                raise
-            raise self.not_served(resource, request["what"]) from None
+        # Discovery and the handlers of a CRD change a moment apart.
+        pauses = [1.0, 0.3, 0.1]
+        while True:
+            try:
+                return await self.transport.request(method, path, sensitive=secret, **request)
+            except NotFound as error:
+                # A 404 that names no object says that the URL is unknown, not that it is gone.
+                if error.details.get("name") or (subresource and error.reason):
+                    raise
+            doubt = await self.doubt_served(resource, request["what"])
+            if not pauses:
+                raise doubt
+            await asyncio.sleep(pauses.pop())
 
 
 def selection(selector: str, field_selector: str) -> dict[str, str]:

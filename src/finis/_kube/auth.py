@@ -48,6 +48,7 @@ class Credentials:
         self._identity: Identity | None = None
         self._material: tuple[bytes, bytes, bytes] | None = None
         self._lock = asyncio.Lock()
+        self._renewals = 0
         self._failure: ConfigError | None = None
 
     async def current(self) -> Identity:
@@ -58,19 +59,18 @@ class Credentials:
 
     async def renew(self, stale: Identity | None) -> Identity:
         """What follows `stale`, which is `stale` itself if its sources still say the same."""
-        until, failure = stale and stale.until, self._failure
+        renewals = self._renewals
         async with self._lock:
             # Callers that waited together share one run of a plugin, and its failure too.
-            if self._identity and (self._identity is not stale or self._identity.until != until):
-                return self._identity
-            if self._failure and self._failure is not failure:
+            if self._renewals == renewals and self._identity is stale:
+                try:
+                    self._identity, self._failure = await self._obtain(), None
+                except ConfigError as error:
+                    self._failure = error
+                self._renewals += 1
+            if self._failure:
                 raise self._failure
-            try:
-                self._identity = await self._obtain()
-            except ConfigError as error:
-                self._failure = error
-                raise
-            self._failure = None
+            assert self._identity is not None
             return self._identity
 
     async def _obtain(self) -> Identity:

@@ -18,7 +18,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 class Pool(aiohttp.TCPConnector):
     def __init__(self) -> None:
         # No limit here: the transport queues, so that it knows when a request is really sent.
-        super().__init__(limit=0, socket_factory=_socket)
+        super().__init__(limit=0, socket_factory=keepalive_socket)
         self._trusted: WeakSet[ResponseHandler] = WeakSet()
         self._doubted: WeakSet[ResponseHandler] = WeakSet()
 
@@ -56,7 +56,7 @@ def _was_closed(idle: Connection) -> bool:
     return bool(poll.poll(0))
 
 
-def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+def keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     sock = socket.socket(*address[:3])
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():

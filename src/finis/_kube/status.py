@@ -1,10 +1,13 @@
-"""A failure that the server reports, as an error of ours."""
+"""What went wrong with a request, as an error of ours and in words that are safe to show."""
 
 from __future__ import annotations
 
+import os
+import re
 from http import HTTPStatus
 from typing import Any
 
+import aiohttp
 import msgspec
 
 from finis._base import errors
@@ -19,6 +22,20 @@ _CLASSES: dict[int, type[ApiError]] = {
     410: errors.Expired,
     422: errors.Invalid,
 }
+
+# The beginnings of messages that name a Secret, a user or a webhook, and quote no value.
+_HARMLESS = re.compile(
+    r"""
+    \w+\ "[^"]*"\ (not\ found|already\ exists)$
+    | secrets(\ "[^"]*")?\ is\ forbidden:\ (User\ "|exceeded\ quota|unable\ to\ create\ new).*
+    | Operation\ cannot\ be\ fulfilled\ on\ \w+\ "[^"]*":\ .*
+    | Apply\ failed\ with\ \d+\ conflicts?:\ conflicts?\ with\ "[^"]*"
+    | admission\ webhook\ "[^"]*"\ denied\ the\ request
+    | Internal\ error\ occurred:\ failed\ calling\ webhook\ "[^"]*"
+    | secrets\ "[^"]*"\ is\ forbidden:\ ValidatingAdmissionPolicy\ '[^']*'
+    """,
+    re.VERBOSE,
+)
 
 
 class _Status(msgspec.Struct):
@@ -55,6 +72,32 @@ def failure(what: str, code: int, body: bytes, *, sensitive: bool = False) -> Ap
     )
 
 
+def explain(fault: Exception, waited: float) -> str:
+    """Why no answer came. Never aiohttp's own words, which can quote headers and proxy URLs."""
+    if isinstance(fault, aiohttp.ClientConnectorCertificateError):
+        why = getattr(fault.certificate_error, "verify_message", "")
+        fix = "tls-server-name" if "mismatch" in why else "certificate-authority"
+        return f"its certificate is not trusted ({why.rstrip('.')}); check the kubeconfig's {fix}"
+    if isinstance(fault, aiohttp.ClientHttpProxyError):
+        return f"the proxy answered HTTP {fault.status}; check proxy-url, HTTPS_PROXY and NO_PROXY"
+    if isinstance(fault, aiohttp.ClientSSLError):
+        return f"the TLS handshake failed ({getattr(fault.os_error, 'reason', fault.os_error)})"
+    if isinstance(fault, aiohttp.ClientConnectorDNSError):
+        return f"the name {fault.host} does not resolve"
+    if isinstance(fault, aiohttp.ClientConnectorError):
+        if (fault.errno or 0) <= 0:
+            return str(fault.os_error) or "the connection was closed at once"
+        why = os.strerror(fault.errno or 0).lower()
+        return f"{why}; is the cluster running, and is this the right context?"
+    if isinstance(fault, aiohttp.ConnectionTimeoutError):
+        return "connecting timed out; check the network, and any VPN or proxy"
+    if isinstance(fault, TimeoutError):
+        return f"no answer in {waited:g} s"
+    if isinstance(fault, aiohttp.ClientResponseError):
+        return "the answer is not HTTP"
+    return "the connection was lost"
+
+
 def is_too_new(error: ApiError) -> bool:
     """Whether the server has not reached the resourceVersion asked for, as after a restore."""
     return "ResourceVersionTooLarge" in _causes(dict(error.details))
@@ -68,18 +111,16 @@ def _withhold(status: _Status, code: int) -> None:
     """Keep only what cannot hold a value: decoders, validators and webhooks all quote them."""
     details = status.details or {}
     causes = [
-        # A patch that does not decode is quoted whole, but under the field "patch".
-        {key: cause[key] for key in ("reason", "field") if key in cause}
+        # Without the key of `data[key]`: the invalid one may be a value typed in the wrong place.
+        {"reason": cause.get("reason", ""), "field": cause.get("field", "").partition("[")[0]}
         for cause in details.get("causes") or ()
     ]
     status.details = {key: details[key] for key in ("name", "group", "kind") if key in details}
     if causes:
         status.details["causes"] = causes
-    by_rbac = code == 403 and status.message.partition(" is forbidden: ")[2].startswith('User "')
-    if by_rbac or (code in (404, 409) and details.get("name") and not causes):
-        return
-    fields = ", ".join(" ".join(cause.values()) for cause in causes)
-    status.message = (
-        f"{status.reason or f'HTTP {code}'}{f' ({fields})' if fields else ''}; "
-        "the server's message is withheld, since it may quote the Secret"
-    )
+    harmless = _HARMLESS.match(status.message)
+    kept = harmless[0] if harmless else status.reason or f"HTTP {code}"
+    if kept != status.message:
+        if fields := ", ".join(cause["field"] for cause in causes if cause["field"]):
+            kept += f" ({fields})"
+        status.message = f"{kept}; the rest is withheld, since it may quote the Secret"

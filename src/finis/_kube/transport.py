@@ -26,7 +26,8 @@ from finis._kube.auth import Credentials, Identity
 from finis._kube.config import Config
 from finis._kube.pool import Pool
 from finis._kube.proxy import proxy_for
-from finis._kube.status import failure
+from finis._kube.socks import SocksPool
+from finis._kube.status import explain, failure
 
 JSON = "application/json"
 
@@ -68,9 +69,10 @@ class Transport:
         self.watch_timeout = watch_timeout
         self._timeout = request_timeout or math.inf
         self._limits = aiohttp.ClientTimeout(
-            total=request_timeout or None, sock_connect=min(10, self._timeout / 2)
+            total=request_timeout or None, sock_connect=min(10, self._timeout * 0.9)
         )
-        self._proxy = proxy_for(config.server, config.cluster.proxy_url, os.environ)
+        self._proxy = proxy = proxy_for(config.server, config.cluster.proxy_url, os.environ)
+        self._socks = proxy if proxy and proxy.scheme.startswith("socks") else None
         secure = config.server.scheme == "https"
         self._server_name = (secure and config.cluster.tls_server_name) or None
         self._credentials = Credentials(config)
@@ -212,7 +214,7 @@ class Transport:
 
     def _session(self) -> aiohttp.ClientSession:
         session = aiohttp.ClientSession(
-            connector=Pool(),
+            connector=SocksPool(self._socks) if self._socks else Pool(),
             cookie_jar=aiohttp.DummyCookieJar(),
             # The server's warnings are headers, and there can be many, and long ones.
             max_field_size=1 << 18,
@@ -246,7 +248,7 @@ class Transport:
             headers=headers,
             ssl=identity.tls,
             server_hostname=self._server_name,
-            proxy=self._proxy,
+            proxy=None if self._socks else self._proxy,
             timeout=limits,
             # A redirect would take the credentials to wherever it points.
             allow_redirects=False,
@@ -284,7 +286,7 @@ class Transport:
             for counter in self._shared.counters:
                 counter(method, 0)
         via = f" through the proxy {self._proxy.with_user(None)}" if self._proxy else ""
-        return Unreachable(f"cannot {what}: {self.server}{via}: {_explain(fault, waited)}")
+        return Unreachable(f"cannot {what}: {self.server}{via}: {explain(fault, waited)}")
 
 
 def _log_warning(text: str) -> None:
@@ -312,27 +314,3 @@ def _retries(error: ApiError, repeatable: bool) -> int:
 def _retry_after(reply: aiohttp.ClientResponse) -> float:
     seconds = reply.headers.get("Retry-After", "")
     return float(seconds) if seconds.isdecimal() else 0.0
-
-
-def _explain(fault: Exception, waited: float) -> str:
-    """Why no answer came. Never aiohttp's own words, which can quote headers and proxy URLs."""
-    if isinstance(fault, aiohttp.ClientConnectorCertificateError):
-        why = getattr(fault.certificate_error, "verify_message", "")
-        fix = "tls-server-name" if "mismatch" in why else "certificate-authority"
-        return f"its certificate is not trusted ({why.rstrip('.')}); check the kubeconfig's {fix}"
-    if isinstance(fault, aiohttp.ClientHttpProxyError):
-        return f"the proxy answered HTTP {fault.status}; check proxy-url, HTTPS_PROXY and NO_PROXY"
-    if isinstance(fault, aiohttp.ClientSSLError):
-        return f"the TLS handshake failed ({getattr(fault.os_error, 'reason', fault.os_error)})"
-    if isinstance(fault, aiohttp.ClientConnectorDNSError):
-        return f"the name {fault.host} does not resolve"
-    if isinstance(fault, aiohttp.ClientConnectorError):
-        why = os.strerror(fault.errno) if fault.errno else str(fault.os_error) or "no connection"
-        return f"{why.lower()}; is the cluster running, and is this the right context?"
-    if isinstance(fault, aiohttp.ConnectionTimeoutError):
-        return "connecting timed out; check the network, and any VPN or proxy"
-    if isinstance(fault, TimeoutError):
-        return f"no answer in {waited:g} s"
-    if isinstance(fault, aiohttp.ClientResponseError):
-        return "the answer is not HTTP"
-    return "the connection was lost"

@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -21,6 +22,7 @@ from finis._kube.status import failure, is_too_new
 from finis._kube.transport import JSON
 
 _log = logging.getLogger("finis")
+_STARTING = 30.0
 
 
 class Listed(NamedTuple):
@@ -74,11 +76,8 @@ async def follow(
     narrowed = selection(selector, field_selector)
     accept = METADATA if metadata_only else JSON
     kind = resource.kind
-    version: str | None = None
-    failures = 0
-    was_down = False
 
-    async def relist() -> Listed:
+    async def relist(paged: bool) -> Listed:
         objects: list[Object] = []
         async for page in api.pages(
             resource,
@@ -86,74 +85,119 @@ async def follow(
             selector=selector,
             field_selector=field_selector,
             metadata_only=metadata_only,
-            # A list that outlived the server's history once would do so again.
-            paged=not expired,
+            paged=paged,
         ):
             objects += filter(keep, page.objects) if keep else page.objects
         return Listed(objects, page.resource_version)
 
-    expired = False
+    state = _Position()
     while True:
-        opened: float | None = None
-        asked = 0.0
-        progressed = False
+        state.opened, progressed = None, False
+        trouble: Error | None = None
         try:
-            if was_down and version and await api.is_ahead(resource, namespace, narrowed, version):
-                version = None
-            was_down = False
-            if version is None:
-                listed = await relist()
-                version, expired = listed.resource_version, False
+            if (
+                state.was_down
+                and state.version is not None
+                and await api.is_ahead(resource, namespace, narrowed, state.version)
+            ):
+                state.version = None
+            if state.version is None:
+                listed = await relist(state.paged)
+                state.version, state.paged = listed.resource_version, True
                 yield listed
                 del listed
-            # The server ends a healthy watch before `watch_timeout`, so that silence for that
-            # long proves the connection dead, even for kinds that get no bookmarks.
-            seconds = max(1, int(api.transport.watch_timeout * random.uniform(0.6, 0.8)))
-            params = narrowed | {
-                "watch": "true",
-                "allowWatchBookmarks": "true",
-                "resourceVersion": version,
-                "timeoutSeconds": str(seconds),
-            }
+            params = narrowed | _watch_params(state.version, api.transport.watch_timeout)
             async with api.transport.stream(path, what=what, params=params, accept=accept) as read:
-                opened = time.monotonic()
+                state.opened, state.was_down = time.monotonic(), None
                 rest = bytearray()
                 while lines := await _lines(read, rest):
                     for line in lines:
                         event = _decode_event(line)
                         if event.type == "ERROR":
                             raise failure(what, 0, bytes(event.object))
+                        # bytes() copies: a view would keep the whole line alive.
                         obj = Object(kind, bytes(event.object))
-                        version = obj.resource_version
+                        state.version = obj.resource_version
                         if event.type == "BOOKMARK":
-                            yield Bookmark(version)
+                            yield Bookmark(state.version)
                         else:
                             progressed = True
                             yield Seen(event.type, obj)
-            if progressed or time.monotonic() - opened >= 0.9:
-                failures = 0
+            if progressed or time.monotonic() - state.opened >= 0.9:
+                state.failures = 0
                 continue
         except NotFound:
-            raise api.not_served(resource, what) from None
+            try:
+                trouble = await api.doubt_served(resource, what)
+            except (ApiError, Unreachable, ConfigError) as error:
+                trouble = error
         except msgspec.DecodeError:
-            version = None
-            if on_trouble:
-                on_trouble(Unreachable(f"cannot {what}: the server's answer is garbled"))
+            state.version = None
+            trouble = Unreachable(f"cannot {what}: the server's answer is garbled")
         except (ApiError, Unreachable, ConfigError) as error:
-            if isinstance(error, Expired) or (isinstance(error, ApiError) and is_too_new(error)):
-                version, expired = None, version is None
-            elif isinstance(error, ApiError) and error.code < 500 and error.code not in (408, 429):
+            if not state.recovers_from(error):
                 raise
-            else:
-                if isinstance(error, ApiError):
-                    asked = min(60, error.details.get("retryAfterSeconds") or 0)
-                was_down = was_down or (opened is None and not isinstance(error, ApiError))
-                if on_trouble:
-                    on_trouble(error)
-        if progressed or (opened is not None and time.monotonic() - opened > 10):
-            failures = 0
-        failures += 1
-        await asyncio.sleep(max(asked, backoff(failures, first=0.1, most=10)))
+            trouble = error
+        pause = state.pause(trouble, progressed)
+        if trouble and on_trouble and not state.is_routine(trouble):
+            on_trouble(trouble)
+        await asyncio.sleep(pause)
+
+
+@dataclass(slots=True)
+class _Position:
+    """Where a watch stands, and what a failure means for its next attempt."""
+
+    # Where to resume; None to list first.
+    version: str | None = None
+    paged: bool = True
+    failures: int = 0
+    # When this attempt's stream opened, and when the server was last found to be down.
+    opened: float | None = None
+    was_down: float | None = None
+
+    def recovers_from(self, error: ApiError | Unreachable | ConfigError) -> bool:
+        code = error.code if isinstance(error, ApiError) else None
+        if _needs_relist(error):
+            # A list that has outlived the server's history would do so again, page by page.
+            self.paged = self.version is not None
+            self.version = None
+        elif code in (401, 403):
+            # A server that is starting refuses everyone until it has read the RBAC rules.
+            return self.was_down is not None and time.monotonic() - self.was_down < _STARTING
+        elif code is not None and code < 500:
+            return code in (408, 429)
+        elif self.opened is None and (isinstance(error, Unreachable) or code in (502, 503)):
+            self.was_down = time.monotonic()
+        return True
+
+    def pause(self, trouble: Error | None, progressed: bool) -> float:
+        if progressed or (self.opened is not None and time.monotonic() - self.opened > 2):
+            self.failures = 0
+        self.failures += 1
+        asked = trouble.details.get("retryAfterSeconds") if isinstance(trouble, ApiError) else 0
+        return max(min(60.0, asked or 0), backoff(self.failures, first=0.1, most=10))
+
+    def is_routine(self, trouble: Error) -> bool:
+        # The first watch of a new CRD is told 429 while the server fills its cache.
+        throttled = isinstance(trouble, ApiError) and trouble.code == 429
+        return self.failures <= 2 and (throttled or _needs_relist(trouble))
+
+
+def _needs_relist(error: Error) -> bool:
+    return isinstance(error, Expired) or (isinstance(error, ApiError) and is_too_new(error))
+
+
+def _watch_params(version: str, watch_timeout: float) -> dict[str, str]:
+    # The server ends a healthy watch before `watch_timeout`, so that silence for that long
+    # proves the connection dead, even for kinds that get no bookmarks.
+    seconds = max(1, int(watch_timeout * random.uniform(0.6, 0.8)))
+    return {
+        "watch": "true",
+        "allowWatchBookmarks": "true",
+        "resourceVersion": version,
+        "timeoutSeconds": str(seconds),
+    }
 
 
 async def _lines(read: Callable[[], Awaitable[bytes]], rest: bytearray) -> list[bytes]:
