@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from finis._base.command import Command
 from finis._base.objects import Ref
 from finis._base.resource import Unseen
 
@@ -45,11 +46,20 @@ class Said(NamedTuple):
     message: str
 
 
-class Remedy(NamedTuple):
-    """A command to paste into a shell, and what running it risks."""
+@dataclass(frozen=True, slots=True)
+class Remedy:
+    """A command to paste into a shell: what it is for, and what running it risks."""
 
-    command: str
+    purpose: str
+    _command: Command
     risk: str
+
+    @property
+    def command(self) -> str:
+        return self._command.text()
+
+    def to_json(self) -> dict[str, str]:
+        return {"command": self.command, "risk": self.risk, "purpose": self.purpose}
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +91,7 @@ class Blocker:
             "detail": self.detail,
             "owner": self.owner.to_json() if self.owner else None,
             "said": [said._asdict() for said in self.said],
-            "remedies": [remedy._asdict() for remedy in self.remedies],
+            "remedies": [remedy.to_json() for remedy in self.remedies],
             "advice": self.advice,
             "passing": self.passing,
         }
@@ -91,7 +101,7 @@ class Blocker:
 class Diagnosis:
     """What keeps one object from going. `str()` gives it as plain text for people.
 
-    An object that does not exist has no `uid` and no blockers. `age` is how long ago its deletion
+    `exists` is None where the object itself could not be read. `age` is how long ago its deletion
     was asked for. `notes` are what else a reader should know, such as what a delete would wait for.
     """
 
@@ -99,6 +109,7 @@ class Diagnosis:
     deleting: bool
     blockers: tuple[Blocker, ...] = ()
     unseen: tuple[Unseen, ...] = ()
+    exists: bool | None = True
     age: timedelta | None = None
     notes: tuple[str, ...] = ()
 
@@ -108,6 +119,7 @@ class Diagnosis:
             "deleting": self.deleting,
             "blockers": [blocker.to_json() for blocker in self.blockers],
             "unseen": [unseen.to_json() for unseen in self.unseen],
+            "exists": self.exists,
             "notes": list(self.notes),
         }
 
@@ -115,3 +127,13 @@ class Diagnosis:
         from finis._base.report import explain, plain  # It imports this module.
 
         return plain(explain(self))
+
+
+def duration(span: timedelta) -> str:
+    """`2m13s`, `5h2m`, `3d4h`: the two largest units."""
+    minutes, seconds = divmod(max(int(span.total_seconds()), 0), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (seconds, "s")]
+    first = next((index for index, (number, _) in enumerate(parts) if number), 3)
+    return "".join(f"{n}{unit}" for n, unit in parts[first : first + 2] if n) or "0s"

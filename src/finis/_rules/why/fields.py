@@ -1,0 +1,149 @@
+"""The few fields that the rules read. Evidence keeps no others, which is what bounds its memory."""
+
+from __future__ import annotations
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from finis import names
+from finis._base.kind import Kind
+from finis._base.objects import Object
+
+
+def _keys(text: str) -> dict[str, Any]:
+    return dict.fromkeys(text.split())
+
+
+_METADATA = _keys(
+    "name namespace uid resourceVersion creationTimestamp deletionTimestamp "
+    "deletionGracePeriodSeconds labels finalizers ownerReferences"
+)
+_STATUS = _keys("conditions phase reason message error")
+_WORKLOAD = {
+    "spec": {
+        **_keys("replicas selector"),
+        "template": {"spec": {"containers": _keys("name image command")}},
+    },
+    "status": {**_STATUS, **_keys("readyReplicas numberReady desiredNumberScheduled")},
+}
+_WEBHOOKS = {
+    "webhooks": {
+        **_keys("name rules failurePolicy matchPolicy matchConditions"),
+        **_keys("namespaceSelector objectSelector"),
+        "clientConfig": _keys("url service"),
+    }
+}
+_SHAPES: dict[tuple[str, str], dict[str, Any]] = {
+    ("", "Event"): {
+        **_keys("type reason message source reportingComponent"),
+        **_keys("lastTimestamp eventTime series"),
+        "involvedObject": _keys("uid"),
+    },
+    ("", "Namespace"): {"spec": None, "metadata": {**_METADATA, "annotations": None}},
+    ("", "PersistentVolume"): {
+        "spec": _keys("claimRef persistentVolumeReclaimPolicy volumeAttributesClassName")
+    },
+    ("", "PersistentVolumeClaim"): {
+        "spec": _keys("volumeAttributesClassName"),
+        "status": {**_STATUS, **_keys("currentVolumeAttributesClassName modifyVolumeStatus")},
+    },
+    ("", "Pod"): {
+        "spec": {
+            "nodeName": None,
+            "volumes": {"name": None, "persistentVolumeClaim": None, "ephemeral": {}},
+        },
+        "status": {**_STATUS, "containerStatuses": _keys("state restartCount")},
+    },
+    ("", "Service"): {"spec": _keys("type")},
+    ("admissionregistration.k8s.io", "MutatingWebhookConfiguration"): _WEBHOOKS,
+    ("admissionregistration.k8s.io", "ValidatingWebhookConfiguration"): _WEBHOOKS,
+    ("admissionregistration.k8s.io", "MutatingAdmissionPolicy"): {
+        "spec": _keys("matchConstraints")
+    },
+    ("admissionregistration.k8s.io", "ValidatingAdmissionPolicy"): {
+        "spec": _keys("matchConstraints")
+    },
+    ("apiextensions.k8s.io", "CustomResourceDefinition"): {
+        "spec": {
+            **_keys("group names scope"),
+            "versions": _keys("name storage"),
+            "conversion": _keys("strategy"),
+        }
+    },
+    ("apiregistration.k8s.io", "APIService"): {"spec": _keys("service")},
+    ("apps", "DaemonSet"): _WORKLOAD,
+    ("apps", "Deployment"): _WORKLOAD,
+    ("apps", "StatefulSet"): _WORKLOAD,
+    ("coordination.k8s.io", "Lease"): {"spec": None},
+    ("discovery.k8s.io", "EndpointSlice"): {"endpoints": _keys("conditions")},
+    ("resource.k8s.io", "ResourceClaim"): {"status": {**_STATUS, "reservedFor": None}},
+}
+
+
+def trim(obj: Object) -> Object:
+    """The object with only what a rule may read."""
+    body = obj.to_dict()
+    shape = _SHAPES.get((obj.kind.group, obj.kind.kind), {})
+    kept = _prune(body, {"metadata": _METADATA, "status": _STATUS, **shape})
+    if reasons := {
+        key: value
+        for key, value in obj.annotations.items()
+        if key.startswith(names.REASON_ANNOTATION)
+    }:
+        kept["metadata"].setdefault("annotations", reasons)
+    if obj.finalizers or obj.kind.kind == "Lease":
+        entries = body["metadata"].get("managedFields") or ()
+        kept["metadata"]["managedFields"] = [_trim_entry(entry) for entry in entries]
+    return Object.from_dict(kept, obj.kind)
+
+
+def _trim_entry(entry: dict[str, Any]) -> dict[str, Any]:
+    owned = {"f:metadata": {"f:finalizers": None}, "f:spec": {}}
+    return dict(_prune(entry, {**_keys("manager apiVersion time subresource"), "fieldsV1": owned}))
+
+
+def _prune(value: Any, shape: dict[str, Any] | None) -> Any:
+    if shape is not None and isinstance(value, dict):
+        return {key: _prune(value[key], inner) for key, inner in shape.items() if key in value}
+    if shape is not None and isinstance(value, list):
+        return [_prune(item, shape) for item in value]
+    return value
+
+
+def dig(source: Object | Any, *path: str) -> Any:
+    """A nested field, or None. A custom object may hold anything at any level."""
+    # to_dict() leaves no decoded copy behind in the object, which may be one of many thousands.
+    value = source.to_dict() if isinstance(source, Object) else source
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def entries(source: Object | Any, *path: str) -> list[dict[str, Any]]:
+    """The mappings in a nested list."""
+    found = dig(source, *path)
+    return [item for item in found if isinstance(item, dict)] if isinstance(found, list) else []
+
+
+def condition(obj: Object, type_: str) -> dict[str, Any]:
+    return next((c for c in entries(obj, "status", "conditions") if c.get("type") == type_), {})
+
+
+def moment(text: str | None) -> datetime | None:
+    """A timestamp that the API server has validated."""
+    return datetime.fromisoformat(text) if text else None
+
+
+def is_a(obj: Object, kind: Kind) -> bool:
+    """Whether it is of that kind in any version, and not of a namesake in another group."""
+    return (obj.kind.kind, obj.kind.group) == (kind.kind, kind.group)
+
+
+def grace_period(obj: Object) -> timedelta:
+    """What a Pod's kubelet was given. It becomes zero once the kubelet has confirmed the end."""
+    return timedelta(seconds=obj._meta.deletion_grace_period_seconds or 0)
+
+
+def deleted_at(obj: Object) -> datetime | None:
+    """When the delete was asked for."""
+    return obj.deleting and obj.deleting - grace_period(obj)
