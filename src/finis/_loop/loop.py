@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from finis._base.errors import InputError
 from finis._base.kind import Kind
@@ -37,6 +37,7 @@ class Watch:
 
     `to_keys(change, ctx)` names the keys that a change wakes. It must not block. With
     `all_namespaces`, the watch is not confined to the namespace that the process runs for.
+    With `belongs_to(obj)`, a shard leaves out of its cache the objects of other shards' keys.
     """
 
     kind: Kind
@@ -45,6 +46,7 @@ class Watch:
     selector: SelectorLike = None
     metadata_only: bool = False
     all_namespaces: bool = False
+    belongs_to: Callable[[Object], Key | None] | None = None
 
     def __post_init__(self) -> None:
         str(Selector(self.selector))
@@ -61,6 +63,9 @@ class Loop:
     `wakes(change)` may pass over changes to `kinds`. `lifespan(ctx)` is entered before the caches
     fill and left after the last pass. `rules` are the RBAC rules that `handle` needs beyond
     reading what is watched. `name` is also the field manager of its writes.
+
+    `sharding` says what shards divide between them: the "passes"; those and the "cache" of
+    `kinds`; or "none", so that every shard runs every key.
     """
 
     name: str
@@ -74,10 +79,15 @@ class Loop:
     lifespan: Callable[[LoopContext], AbstractAsyncContextManager[object]] | None = None
     rules: Sequence[Mapping[str, Any]] = ()
     timeout: float | None = 600
+    sharding: Literal["passes", "cache", "none"] = "passes"
 
     def __post_init__(self) -> None:
         if not (0 < len(self.name) <= 128 and self.name.isprintable()):
             raise InputError(f"{self.name!r} is no name for a Loop: use 1 to 128 characters")
+        if self.sharding not in ("passes", "cache", "none"):
+            raise InputError(
+                f"{self.name}: sharding is {self.sharding!r}; use passes, cache or none"
+            )
         kinds = (self.kinds,) if isinstance(self.kinds, Kind) else tuple(self.kinds)
         object.__setattr__(self, "kinds", kinds)
         object.__setattr__(self, "watches", tuple(self.watches))

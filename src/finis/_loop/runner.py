@@ -37,6 +37,7 @@ class Runner:
         self.synced = False
         self.stopping = asyncio.Event()
         self.stopped = asyncio.Event()
+        self._shard = None if loop.sharding == "none" else runtime.settings.shard
         self._failures: dict[Key, int] = {}
         self._doubts: dict[Key, Doubts] = {}
         self._echoes: OrderedDict[State, Key] = OrderedDict()
@@ -63,7 +64,8 @@ class Runner:
             self.stopped.set()
 
     def enqueue(self, key: Key, after: float = 0) -> None:
-        self.queue.add(key, after)
+        if self._shard is None or self._shard.has(key.namespace, key.name):
+            self.queue.add(key, after)
 
     def wake(self, key: Key, change: Change) -> None:
         """Ask for a pass because of a change, unless that key's own pass made it."""
@@ -85,7 +87,13 @@ class Runner:
             return (Key.of(change.object),) if loop.wakes is None or loop.wakes(change) else ()
 
         return [
-            Watch(kind, own_key, selector=loop.selector, metadata_only=loop.metadata_only)
+            Watch(
+                kind,
+                own_key,
+                selector=loop.selector,
+                metadata_only=loop.metadata_only,
+                belongs_to=Key.of if loop.sharding == "cache" else None,
+            )
             for kind in loop.kinds
         ]
 
@@ -132,9 +140,9 @@ class Runner:
                 raise
             # Something that `handle` awaited was cancelled; nobody asked this worker to stop.
             return self._failed(key, error)
-        except Exception:
+        except Exception as error:
             if limit.expired():
-                error = Error(f"the pass took longer than {self.loop.timeout:g}s")
+                return self._failed(key, Error(f"the pass took longer than {self.loop.timeout:g}s"))
             return self._failed(key, error)
         self._failures.pop(key, None)
         return None if after is None else float(after)

@@ -13,6 +13,7 @@ from finis._cache.informers import Informers
 from finis._client.client import Client
 from finis._loop.loop import Loop
 from finis._loop.runner import Runner
+from finis._loop.shards import Shard
 from finis._loop.writes import Writes
 
 
@@ -22,6 +23,7 @@ class Settings:
     workers: int = 16
     # How long running passes get to end when their loop stops.
     grace: float = 10
+    shard: Shard | None = None
 
     def __post_init__(self) -> None:
         if self.workers < 1:

@@ -11,6 +11,7 @@ from finis._base.selectors import Selector
 from finis._cache.informer import Informer, Listener, Source
 from finis._loop.cache import Cache
 from finis._loop.loop import Watch
+from finis._loop.shards import Keep
 
 if TYPE_CHECKING:
     from finis._loop.runner import Runner
@@ -41,11 +42,13 @@ class Subscriptions:
         if found := self._by_watch.get(watch):
             return found.cache
         runtime = self._runner.runtime
+        shard = runtime.settings.shard
         source = Source(
             watch.kind,
             None if watch.all_namespaces else runtime.settings.namespace,
             Selector(watch.selector),
             watch.metadata_only,
+            Keep(shard, watch.belongs_to) if shard and watch.belongs_to else None,
         )
 
         def listener(change: Change | None) -> None:

@@ -1,0 +1,43 @@
+"""The Lease, the shard and the port that a process is told to use, read from text."""
+
+from __future__ import annotations
+
+import re
+
+from finis._base.errors import InputError
+from finis._loop.shards import Shard
+
+_LABEL = "[a-z0-9](?:[a-z0-9-]*[a-z0-9])?"
+
+
+def parse_lease(text: str) -> tuple[str | None, str]:
+    """`[NS/]NAME`."""
+    match = re.fullmatch(rf"(?:({_LABEL})/)?({_LABEL}(?:\.{_LABEL})*)", text)
+    # A shard's Lease adds to the name, which may have 253 characters in all.
+    if not match or len(match[1] or "") > 63 or len(match[2]) > 240:
+        raise InputError(f"{text!r} is no Lease: write NAME or NAMESPACE/NAME in a-z, 0-9 and '-'")
+    return match[1], match[2]
+
+
+def parse_shard(text: str) -> Shard:
+    """`I/N`."""
+    match = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"{text!r} is no shard: write I/N with I from 0 to N-1, such as 0/3")
+    return Shard(int(match[1]), int(match[2]))
+
+
+def parse_listen(text: str) -> tuple[str | None, int]:
+    """`HOST:PORT`; an empty HOST is every interface."""
+    match = re.fullmatch(r"(?:\[([^\]]+)\]|([\w.-]*)):([0-9]{1,5})", text)
+    if not match or int(match[3]) > 65535:
+        raise InputError(
+            f"{text!r} is no address: write HOST:PORT, or :8080 for every interface's port 8080"
+        )
+    return match[1] or match[2] or None, int(match[3])
+
+
+def check_lease_duration(seconds: float) -> int:
+    if not (2 <= seconds <= 3600 and seconds == int(seconds)):
+        raise InputError(f"a Lease lasts whole seconds, from 2 to 3600, and not {seconds:g}")
+    return int(seconds)

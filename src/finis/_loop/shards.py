@@ -1,0 +1,36 @@
+"""Which of several replicas an object belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import NamedTuple
+
+from finis._base.objects import Object
+from finis._loop.loop import Key
+
+
+class Shard(NamedTuple):
+    number: int
+    total: int
+
+    def has(self, namespace: str | None, name: str) -> bool:
+        # Never change this hash: in a rolling update, two versions would both claim an object.
+        digest = blake2b(f"{namespace or ''}/{name}".encode(), digest_size=8).digest()
+        return int.from_bytes(digest) % self.total == self.number
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.total}"
+
+
+@dataclass(frozen=True, slots=True)
+class Keep:
+    """A cache's filter. It is a value, so that equal watches still share one informer."""
+
+    shard: Shard
+    belongs_to: Callable[[Object], Key | None]
+
+    def __call__(self, obj: Object) -> bool:
+        key = self.belongs_to(obj)
+        return key is None or self.shard.has(key.namespace, key.name)

@@ -1,0 +1,119 @@
+"""The flags that every controller command takes, and the call that runs controllers under them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import click
+
+from finis._base.errors import InputError
+from finis.cli.options import DURATION, Connection
+
+if TYPE_CHECKING:
+    from finis._controller.program import Source
+
+T = TypeVar("T")
+
+
+class Serving(NamedTuple):
+    """The controller flags as given."""
+
+    workers: int = 16
+    lease: str | None = None
+    lease_duration: float = 15
+    listen: str | None = None
+    log_format: str | None = None
+    log_level: str | None = None
+
+    def set_up_logging(self) -> None:
+        from finis._loop import logs
+
+        logs.set_up(self.log_format, self.log_level)
+
+    def run(self, connection: Connection, source: Source, **overrides: Any) -> None:
+        """Run controllers until a signal, or exit with the code of the failure that ends them.
+
+        `source` is a list of Controllers and Loops, or `async (kube) -> list`. `overrides` are
+        options of `finis.serve`; its `namespace` is that of `-n`, and None without.
+        """
+        from finis._controller.program import main
+
+        self.set_up_logging()
+        options = {
+            "namespace": connection.namespace,
+            "workers": self.workers,
+            "lease": self.lease,
+            "lease_duration": self.lease_duration,
+            "listen": self.listen,
+            **overrides,
+        }
+        # Without `-n` for the client, whose namespace is then the Pod's or the context's.
+        opened = functools.partial(connection.open, namespace=None, on_warning=None)
+        if code := main(source, opened, **options):
+            raise click.exceptions.Exit(code)
+
+
+def checked_by(module: str, name: str) -> Callable[[click.Context, click.Parameter, T], T]:
+    """A callback that makes a usage error of what that function refuses. It imports it late."""
+
+    def check(ctx: click.Context, param: click.Parameter, value: T) -> T:
+        if value is not None:
+            try:
+                getattr(import_module(module), name)(value)
+            except InputError as error:
+                raise click.BadParameter(str(error)) from None
+        return value
+
+    return check
+
+
+_ADDRESSES = "finis._loop.addresses"
+_OPTIONS = (
+    click.option(
+        "--workers",
+        type=click.IntRange(1, 10_000),
+        metavar="N",
+        help="How many objects each controller works on at once.  [default: 16]",
+    ),
+    click.option(
+        "--lease",
+        metavar="[NS/]NAME",
+        callback=checked_by(_ADDRESSES, "parse_lease"),
+        help="Act only while holding this Lease, so that other replicas can stand by.",
+    ),
+    click.option(
+        "--lease-duration",
+        type=DURATION,
+        callback=checked_by(_ADDRESSES, "check_lease_duration"),
+        help="How long a standby waits for a silent leader.  [default: 15s]",
+    ),
+    click.option(
+        "--listen",
+        metavar="HOST:PORT",
+        callback=checked_by(_ADDRESSES, "parse_listen"),
+        help="Serve /healthz, /readyz and /metrics here.",
+    ),
+    click.option("--log-format", type=click.Choice(["text", "json"]), help="[default: text]"),
+    click.option(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning", "error"]),
+        help="[default: info]",
+    ),
+)
+
+
+def serving_options(function: Callable[..., T]) -> Callable[..., T]:
+    """Add the controller flags, passed to the command as `serving: Serving`."""
+
+    @functools.wraps(function)
+    def command(*args: Any, **params: Any) -> T:
+        given = {name: params.pop(name) for name in Serving._fields}
+        serving = Serving(**{name: value for name, value in given.items() if value is not None})
+        return function(*args, serving=serving, **params)
+
+    for option in reversed(_OPTIONS):
+        option(command)
+    return command
