@@ -10,6 +10,7 @@ from finis._client.client import Client
 from finis._kube.api import Api
 from finis._kube.config import KubeconfigPath, impersonate, load
 from finis._kube.discovery import Discovery
+from finis._kube.throttle import Throttle
 from finis._kube.transport import Transport
 
 
@@ -25,17 +26,22 @@ async def connect(
     watch_timeout: float = 60,
     field_manager: str = "finis",
     concurrency: int = 32,
+    qps: float | None = None,
+    burst: int = 10,
     on_warning: Callable[[str], None] | None = None,
 ) -> AsyncIterator[Client]:
     """A client for the cluster that kubectl would use. Nothing is sent before the first call.
 
     `request_timeout` bounds each request with its retries, in seconds; 0 or None lifts the limit.
     A watch that is silent for `watch_timeout` seconds is taken for dead, and resumed.
-    `concurrency` bounds the requests in flight, watches aside.
+    `concurrency` bounds the requests in flight, watches aside. `qps`, if given, bounds their
+    rate, once `burst` of them have gone at once.
     `on_warning` hears each of the server's warnings once; by default they are logged.
     """
     if concurrency < 1:
         raise InputError(f"concurrency must be 1 or more, not {concurrency}")
+    if qps is not None and not (qps > 0 and burst >= 1):
+        raise InputError(f"qps must be above 0 and burst 1 or more, not {qps} and {burst}")
     if not (request_timeout or 0) >= 0:
         raise InputError(f"request_timeout must be 0 seconds or more, not {request_timeout}")
     if not 2 <= watch_timeout <= 86400:
@@ -47,6 +53,7 @@ async def connect(
         request_timeout=request_timeout,
         watch_timeout=watch_timeout,
         concurrency=concurrency,
+        throttle=Throttle(qps, burst) if qps else None,
         on_warning=on_warning,
     )
     try:

@@ -6,18 +6,8 @@ import difflib
 from collections.abc import Iterable, Mapping, Sequence
 
 from finis._base.errors import Refused
+from finis._base.groups import is_custom
 from finis._base.resource import Resource
-
-# Listed, since CRDs also use names under k8s.io (gateway.networking, snapshot.storage).
-_BUILT_IN = {"", "apps", "autoscaling", "batch", "policy"} | {
-    f"{name}.k8s.io"
-    for name in (
-        *("admissionregistration", "apiextensions", "apiregistration", "authentication"),
-        *("authorization", "certificates", "coordination", "discovery", "events"),
-        *("flowcontrol.apiserver", "internal.apiserver", "networking", "node"),
-        *("rbac.authorization", "resource", "scheduling", "storage", "storagemigration"),
-    )
-}
 
 
 class Catalog:
@@ -83,7 +73,7 @@ def _once(resources: Iterable[Resource]) -> list[Resource]:
 
 
 def _choose(text: str, found: list[Resource], writing: bool) -> Resource:
-    built_in = next((resource for resource in found if resource.kind.group in _BUILT_IN), None)
+    built_in = next((resource for resource in found if not is_custom(resource.kind)), None)
     if writing and not built_in and len(found) > 1:
         names = " or ".join(resource.name for resource in found)
         raise Refused(f"the type {text!r} is ambiguous; say {names}")

@@ -134,7 +134,7 @@ def _read(path: Path) -> _File:
         raise broken(f"it is not shaped like one: {error}") from None
     except RecursionError:
         raise broken("it is nested too deeply") from None
-    except ValueError:
+    except (ValueError, LookupError, AttributeError):  # What PyYAML's constructors let through.
         raise broken("a value does not fit its YAML type") from None
     if file.kind != "Config":
         raise broken(f"its kind is {file.kind!r}, not 'Config'")
@@ -150,6 +150,7 @@ def _parse(data: bytes) -> Any:
     # JSON first: YAML forbids the tabs that may indent it.
     with suppress(ValueError):
         return json.loads(data)
+    # Like kubectl, take the first document.
     return next((document for document in yaml.load_all(data) if document is not None), {})
 
 

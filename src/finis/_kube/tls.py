@@ -13,6 +13,11 @@ from finis._kube.kubeconfig import Cluster
 
 def read(field: str, path: str, inline: str = "") -> bytes:
     """What a kubeconfig gives as base64 in `<field>-data`, or else as a file in `<field>`."""
+    # What `kubectl config view` prints in its place happens to be valid base64.
+    if inline in ("DATA+OMITTED", "REDACTED"):
+        raise ConfigError(
+            f"the kubeconfig's {field}-data was left out; export it with `kubectl config view --raw`"
+        )
     try:
         if inline:
             return base64.b64decode("".join(inline.split()), validate=True)
@@ -20,8 +25,7 @@ def read(field: str, path: str, inline: str = "") -> bytes:
     except OSError as error:
         raise ConfigError(f"cannot read the {field} {path}: {error.strerror}") from None
     except ValueError:
-        hint = "; export it with `kubectl config view --raw`" if "OMITTED" in inline else ""
-        raise ConfigError(f"the kubeconfig's {field}-data is not base64{hint}") from None
+        raise ConfigError(f"the kubeconfig's {field}-data is not base64") from None
 
 
 def authority(cluster: Cluster) -> bytes:

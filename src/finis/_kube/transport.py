@@ -28,6 +28,7 @@ from finis._kube.pool import Pool
 from finis._kube.proxy import proxy_for
 from finis._kube.socks import SocksPool
 from finis._kube.status import explain, failure
+from finis._kube.throttle import Throttle
 
 JSON = "application/json"
 
@@ -63,6 +64,7 @@ class Transport:
         request_timeout: float | None = 30,
         watch_timeout: float = 60,
         concurrency: int = 32,
+        throttle: Throttle | None = None,
         on_warning: Callable[[str], None] | None = None,
     ) -> None:
         self.server = str(config.server).rstrip("/")
@@ -78,6 +80,7 @@ class Transport:
         self._credentials = Credentials(config)
         self._shared = _Shared(on_warning or _log_warning)
         self._slots = asyncio.Semaphore(concurrency)
+        self._throttle = throttle
         self._sessions: list[aiohttp.ClientSession] = []
         self._calls = self._session()
         self._watches = self._session()
@@ -86,6 +89,7 @@ class Transport:
         """The same connection with a queue and a pool of its own. It closes with this one."""
         other = copy.copy(self)
         other._slots = asyncio.Semaphore(4)
+        other._throttle = None
         other._calls = self._session()
         return other
 
@@ -128,6 +132,8 @@ class Transport:
         limits, deadline, failures, renewed = self._limits, 0.0, 0, False
         error: ApiError | Unreachable
         while True:
+            if self._throttle:
+                await self._throttle.take()
             async with self._slots:
                 identity = await self._credentials.current()
                 if before_send:
