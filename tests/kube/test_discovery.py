@@ -99,6 +99,14 @@ async def test_failed_discovery_is_not_absence(faulty, proxy):
         await faulty.resource("nothing")
 
 
+async def test_a_server_that_is_not_ready_proves_no_absence(faulty, proxy):
+    with proxy.fail(500, times=None, where=lambda request: request.path == "/readyz"):
+        with pytest.raises(finis.ApiError, match="not ready"):
+            await faulty.resource("nothing")
+        assert await faulty.list(ConfigMap)
+    assert "custom resources" not in str((await faulty._api.discovery.resources())[1])
+
+
 async def test_a_gateways_404_is_not_absence(control_plane, configure):
     async with (
         gateway(control_plane) as front,

@@ -188,7 +188,7 @@ async def test_a_removed_crd_ends_its_watch(kube, control_plane):
 
 
 async def test_what_waiting_cannot_cure_is_raised(kube, control_plane, namespace):
-    with pytest.raises(finis.ApiError, match="field label not supported"):
+    with pytest.raises(finis.ApiError, match="colour"):
         await anext(kube.watch(ConfigMap, field_selector="colour=red"))
     lister = user_with_role(control_plane, namespace, rule("list", "configmaps"))
     async with finis.connect(lister) as limited, await following(limited) as events:

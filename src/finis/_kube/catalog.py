@@ -13,10 +13,14 @@ from finis._base.resource import Resource
 class Catalog:
     """`resources` come in the server's order of preference, by group and then by version.
 
-    `broken` maps each apiVersion that could not be read to the reason.
+    `broken` maps each apiVersion that could not be read to the reason. A catalog that is not
+    `complete` may lack anything, so it proves no absence.
     """
 
-    def __init__(self, resources: Iterable[Resource], broken: Mapping[str, str]) -> None:
+    def __init__(
+        self, resources: Iterable[Resource], broken: Mapping[str, str], *, complete: bool
+    ) -> None:
+        self.complete = complete
         self.all = tuple(resources)
         self.broken = broken
         self.by_kind: dict[tuple[str, str], Resource] = {}

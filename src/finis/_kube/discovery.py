@@ -22,6 +22,12 @@ _AGGREGATED = ",".join(
     f"{JSON};g=apidiscovery.k8s.io;v={version};as=APIGroupDiscoveryList"
     for version in ("v2", "v2beta1")
 )
+_WHAT = "discover the cluster's kinds"
+# Only the checks of start-up matter here.
+_READY = "/readyz?" + "&".join(
+    f"exclude={check}" for check in ("etcd", "etcd-readiness", "kms-providers", "shutdown")
+)
+_STARTING = "the API server is not ready, and may not know all its kinds yet"
 
 
 class _Named(msgspec.Struct, rename="camel"):
@@ -141,9 +147,13 @@ class Discovery:
 
     async def resources(self, *, refresh: bool = False) -> tuple[list[Resource], list[Unseen]]:
         """Each resource once, in its preferred version, and the APIs that could not be read."""
+        refresh = refresh or bool(self._catalog and not self._catalog.complete)
         catalog = None if refresh else self._catalog
         catalog = catalog or await self._refresh(self._started + 1 if refresh else self._valid_from)
-        return list(catalog.preferred), [Unseen(*entry) for entry in catalog.broken.items()]
+        unseen = [Unseen(*entry) for entry in catalog.broken.items()]
+        if not catalog.complete:
+            unseen.append(Unseen("custom resources", _STARTING))
+        return list(catalog.preferred), unseen
 
     async def _look(self, find: Callable[[Catalog], T]) -> tuple[T, Catalog]:
         # Only a refresh that starts after the question proves absence.
@@ -174,6 +184,7 @@ class Discovery:
             return outcome[1]
 
     async def _fetch(self) -> Catalog:
+        complete = await self._is_ready()
         roots = await _together(self._get(path, _Root) for path in ("/api", "/apis"))
         versions: dict[str, _Version] = {}
         unread: list[str] = []
@@ -200,15 +211,26 @@ class Discovery:
 
         await _together(map(read, unread))
         served = (name for name in versions if name not in broken)
-        return Catalog((r for name in served for r in _resources(name, versions[name])), broken)
+        resources = (r for name in served for r in _resources(name, versions[name]))
+        return Catalog(resources, broken, complete=complete)
+
+    async def _is_ready(self) -> bool:
+        """A server that is starting answers discovery, without the CRDs that it has yet to read."""
+        try:
+            await self._transport.request("GET", _READY, what=_WHAT, accept="*/*", repeatable=True)
+        except ApiError as error:
+            # A gateway may not pass this path on; such a one checks readiness itself.
+            if error.code not in (400, 403, 404, 500):
+                raise
+            return error.code != 500
+        return True
 
     async def _get(self, path: str, shape: type[T]) -> T:
-        what = "discover the cluster's kinds"
         accept = f"{_AGGREGATED},{JSON}" if shape is _Root else JSON
         alien = f"{self._transport.server}{path} is not a Kubernetes API; check the server's URL"
         try:
             body = await self._transport.request(
-                "GET", path, what=what, accept=accept, repeatable=True
+                "GET", path, what=_WHAT, accept=accept, repeatable=True
             )
             return msgspec.json.decode(body, type=shape)
         except ApiError as error:
@@ -217,7 +239,7 @@ class Discovery:
                 raise
         except msgspec.DecodeError:
             pass
-        raise ApiError(what, code=502, message=alien)
+        raise ApiError(_WHAT, code=502, message=alien)
 
 
 async def _together(calls: Iterable[Awaitable[T]]) -> list[T]:
@@ -257,13 +279,14 @@ def _check(catalog: Catalog, api_version: str | None, name: str) -> None:
     if api_version and api_version in catalog.broken:
         why = f"{api_version}: {catalog.broken[api_version]}; see `kubectl get apiservices`"
         raise ApiError(f"look up {name}", code=503, reason="ServiceUnavailable", message=why)
+    if not catalog.complete:
+        raise ApiError(f"look up {name}", code=503, reason="ServiceUnavailable", message=_STARTING)
 
 
 def _unknown(catalog: Catalog, text: str) -> NotServed:
     qualifier = text.lower().partition(".")[2]
     for group in (qualifier, qualifier.partition(".")[2]):
-        if group:
-            _check(catalog, catalog.broken_in(group), repr(text))
+        _check(catalog, catalog.broken_in(group) if group else None, repr(text))
     message = f"the cluster has no type {text!r}"
     if catalog.broken:
         message += f", unless it is in an API that is unavailable ({', '.join(catalog.broken)})"

@@ -16,7 +16,7 @@ def read(field: str, path: str, inline: str = "") -> bytes:
     # What `kubectl config view` prints in its place happens to be valid base64.
     if inline in ("DATA+OMITTED", "REDACTED"):
         raise ConfigError(
-            f"the kubeconfig's {field}-data was left out; export it with `kubectl config view --raw`"
+            f"the kubeconfig's {field}-data is left out; export with `kubectl config view --raw`"
         )
     try:
         if inline:

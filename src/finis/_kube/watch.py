@@ -124,7 +124,7 @@ async def follow(
                             progressed = True
                             yield Seen(event.type, obj)
             if progressed or time.monotonic() - state.opened >= 0.9:
-                state.failures = 0
+                state.failures = state.relists = 0
                 continue
         except NotFound:
             try:
@@ -152,6 +152,7 @@ class _Position:
     version: str | None = None
     paged: bool = True
     failures: int = 0
+    relists: int = 0
     # When this attempt's stream opened, and when the server was last found to be down.
     opened: float | None = None
     was_down: float | None = None
@@ -162,6 +163,7 @@ class _Position:
             # A list that has outlived the server's history would do so again, page by page.
             self.paged = self.version is not None
             self.version = None
+            self.relists += 1
         elif code in (401, 403):
             # A server that is starting refuses everyone until it has read the RBAC rules.
             return self.was_down is not None and time.monotonic() - self.was_down < _STARTING
@@ -173,7 +175,7 @@ class _Position:
 
     def pause(self, trouble: Error | None, progressed: bool) -> float:
         if progressed or (self.opened is not None and time.monotonic() - self.opened > 2):
-            self.failures = 0
+            self.failures = self.relists = 0
         self.failures += 1
         asked = trouble.details.get("retryAfterSeconds") if isinstance(trouble, ApiError) else 0
         return max(min(60.0, asked or 0), backoff(self.failures, first=0.1, most=10))
@@ -181,7 +183,9 @@ class _Position:
     def is_routine(self, trouble: Error) -> bool:
         # The first watch of a new CRD is told 429 while the server fills its cache.
         throttled = isinstance(trouble, ApiError) and trouble.code == 429
-        return self.failures <= 2 and (throttled or _needs_relist(trouble))
+        if _needs_relist(trouble):
+            return self.relists <= 2
+        return throttled and self.failures <= 2
 
 
 def _needs_relist(error: Error) -> bool:
