@@ -125,6 +125,7 @@ async def test_impersonation(control_plane, configure):
         }
     async with finis.connect(configure(), as_user="zoë", as_groups=["qa"]) as kube:
         assert (await user_of(kube))["groups"][0] == "qa"
+        assert kube._api.flags[1:] == ("--as=zoë", "--as-group=qa")
         with pytest.raises(finis.Forbidden, match='User "zoë" cannot list'):
             await kube.list(ConfigMap)
     with pytest.raises(finis.ConfigError, match="needs a user"):

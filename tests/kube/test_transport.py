@@ -230,6 +230,21 @@ async def test_a_secrets_data_reaches_no_error_warning_or_log(kube, control_plan
     assert str(errors[-1]).endswith('secrets "s" already exists')
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        'admission webhook "a.example.com" denied the request',
+        'Internal error occurred: failed calling webhook "a.example.com"',
+        """secrets "s" is forbidden: """
+        "ValidatingAdmissionPolicy 'p' with binding 'b' denied request",
+    ],
+)
+def test_who_refused_a_secret_is_still_named(head):
+    status = {"kind": "Status", "message": f"{head}: the password hunter2 is weak"}
+    error = failure("write", 400, json.dumps(status).encode(), sensitive=True)
+    assert error.message == f"{head}; the rest is withheld, since it may quote the Secret"
+
+
 async def test_a_closed_client_says_so(kubeconfig):
     async with finis.connect(kubeconfig) as kube:
         await kube.resources()

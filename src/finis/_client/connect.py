@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
@@ -46,6 +47,8 @@ async def connect(
         raise InputError(f"request_timeout must be 0 seconds or more, not {request_timeout}")
     if not 2 <= watch_timeout <= 86400:
         raise InputError(f"watch_timeout must be from 2 seconds to a day, not {watch_timeout}")
+    if isinstance(as_groups, str):
+        as_groups = [as_groups]
     config = load(kubeconfig, context)
     impersonate(config.user, as_user, as_groups)
     transport = Transport(
@@ -56,8 +59,11 @@ async def connect(
         throttle=Throttle(qps, burst) if qps else None,
         on_warning=on_warning,
     )
+    given = [("kubeconfig", kubeconfig and os.fspath(kubeconfig)), ("context", context)]
+    given += [("as", as_user), *(("as-group", group) for group in as_groups)]
+    flags = tuple(f"--{name}={value}" for name, value in given if value)
     try:
-        api = Api(transport, Discovery(transport), field_manager)
+        api = Api(transport, Discovery(transport), field_manager, flags=flags)
         yield Client(api, namespace or config.namespace)
     finally:
         await transport.close()

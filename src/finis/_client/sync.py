@@ -120,6 +120,7 @@ class SyncClient:
     apply = _blocking(Client.apply)
     replace = _blocking(Client.replace)
     delete = _blocking(Client.delete)
+    scan = _blocking(Client.scan)
     add_finalizer = _blocking(Client.add_finalizer)
     remove_finalizer = _blocking(Client.remove_finalizer)
     event = _blocking(Client.event)

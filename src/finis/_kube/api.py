@@ -75,9 +75,15 @@ class Api:
     discovery: Discovery
     field_manager: str = "finis"
     observer: Observer | None = None
+    # The options that make a suggested command reach the same cluster as the same user.
+    flags: tuple[str, ...] = ()
 
     async def resource(self, kind: Kind) -> Resource:
         """How the cluster serves exactly this version of a kind. Raises `NotServed`."""
+        if not isinstance(kind, Kind):
+            raise InputError(
+                f"a {type(kind).__name__} is no Kind; use one of finis.kinds, or finis.Kind(...)"
+            )
         found = await self.discovery.resource(kind)
         return found if kind.spec is None else replace(found, kind=kind)
 

@@ -60,7 +60,7 @@ def impersonate(user: User, as_user: str | None, as_groups: Sequence[str]) -> No
     if as_user:
         user.as_user = as_user
     if as_groups:
-        user.as_groups = [as_groups] if isinstance(as_groups, str) else list(as_groups)
+        user.as_groups = list(as_groups)
     if not user.as_user and (user.as_groups or user.as_uid or user.as_user_extra):
         raise ConfigError("impersonating a group, a UID or extras needs a user too; add --as")
 

@@ -32,7 +32,8 @@ _HARMLESS = re.compile(
     | Apply\ failed\ with\ \d+\ conflicts?:\ conflicts?\ with\ "[^"]*"
     | admission\ webhook\ "[^"]*"\ denied\ the\ request
     | Internal\ error\ occurred:\ failed\ calling\ webhook\ "[^"]*"
-    | secrets\ "[^"]*"\ is\ forbidden:\ ValidatingAdmissionPolicy\ '[^']*'
+    | secrets\ "[^"]*"\ is\ forbidden:\ (ValidatingAdmissionPolicy|policy)\ '[^']*'
+      (\ with\ binding\ '[^']*')?\ denied\ request
     """,
     re.VERBOSE,
 )
