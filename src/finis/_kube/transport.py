@@ -216,6 +216,10 @@ class Transport:
         try:
             yield read
         finally:
+            # Unless the stream has ended. A polite TLS shutdown would wait on a dead peer, or
+            # outlive the event loop.
+            if reply.connection and reply.connection.transport:
+                reply.connection.transport.abort()
             reply.release()
 
     def _session(self) -> aiohttp.ClientSession:
