@@ -7,7 +7,7 @@ from yarl import URL
 
 import finis
 from finis._base.yaml import load_all
-from finis._kube.config import load
+from finis._kube.config import context_names, load
 from finis._kube.proxy import proxy_for
 
 TOKEN = "hunter2"
@@ -53,6 +53,7 @@ def test_a_file_reads_the_same_however_it_was_saved(file, data):
     config = load(file)
     assert (str(config.server), config.namespace) == ("https://127.0.0.1:6443", "shop")
     assert config.user.token == TOKEN
+    assert context_names(file) == ["2024-01-01", "one"]
     assert TOKEN not in repr(config)
     assert load(file, "2024-01-01").namespace == "default"
 
@@ -69,6 +70,7 @@ def test_a_file_reads_the_same_however_it_was_saved(file, data):
         (TOKEN, f"[{TOKEN}]", r"Expected `str`.*users\[0\].user.token"),
         (TOKEN, f"{TOKEN}\0", "not UTF-8 or UTF-16 text"),
         (TOKEN, "&a [*a]", "Expected `str`|nested too deeply"),
+        ("    token", "\ttoken", "line 18: .*tab"),
         (CLEAN, TOKEN, "not shaped like one"),
         (CLEAN, "", "defines no context"),
         ("kind: Config", "kind: Secret", "its kind is 'Secret'"),

@@ -36,6 +36,8 @@ def problem(error: yaml.YAMLError) -> str:
         what = str(error.problem)
         if isinstance(error, yaml.constructor.ConstructorError | yaml.composer.ComposerError):
             what = what.partition(" '")[0]
+        if "cannot start any token" in what:
+            what += " (a tab, @ or `): indent with spaces, and quote such values"
         return f"line {error.problem_mark.line + 1}: {what}"
     if isinstance(error, yaml.reader.ReaderError):
         return f"byte {error.position}: it is not UTF-8 or UTF-16 text ({error.reason})"

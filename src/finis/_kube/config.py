@@ -27,12 +27,7 @@ class Config:
 
 def load(kubeconfig: KubeconfigPath | None = None, context: str | None = None) -> Config:
     """From the given file, else KUBECONFIG, else ~/.kube/config, else the Pod that we run in."""
-    listed = [Path(path) for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]
-    if kubeconfig:
-        sought = found = [Path(os.path.expanduser(kubeconfig))]  # noqa: PTH111 (never raises)
-    else:
-        sought = listed or [Path(os.path.expanduser("~/.kube/config"))]  # noqa: PTH111
-        found = [path for path in sought if os.path.exists(path)]  # noqa: PTH110
+    sought, found = _files(kubeconfig)
     merged = merge(found)
     where = ", ".join(map(str, found or sought))
     if context or merged.current_context:
@@ -55,6 +50,11 @@ def load(kubeconfig: KubeconfigPath | None = None, context: str | None = None) -
     )
 
 
+def context_names(kubeconfig: KubeconfigPath | None = None) -> list[str]:
+    """The contexts in the files that `load` would read."""
+    return sorted(merge(_files(kubeconfig)[1]).contexts)
+
+
 def impersonate(user: User, as_user: str | None, as_groups: Sequence[str]) -> None:
     """Let the caller's choice replace the kubeconfig's."""
     if as_user:
@@ -63,6 +63,16 @@ def impersonate(user: User, as_user: str | None, as_groups: Sequence[str]) -> No
         user.as_groups = list(as_groups)
     if not user.as_user and (user.as_groups or user.as_uid or user.as_user_extra):
         raise ConfigError("impersonating a group, a UID or extras needs a user too; add --as")
+
+
+def _files(kubeconfig: KubeconfigPath | None) -> tuple[list[Path], list[Path]]:
+    """Where to look, and which of those to read. A file asked for by name has to exist."""
+    # os.path, since pathlib raises without a home folder, or on one that may not be searched.
+    listed = [Path(path) for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]
+    one = [Path(os.path.expanduser(kubeconfig or "~/.kube/config"))]  # noqa: PTH111
+    if kubeconfig:
+        return one, one
+    return listed or one, [path for path in listed or one if os.path.exists(path)]  # noqa: PTH110
 
 
 def _select(merged: Kubeconfig, name: str, where: str) -> Config:
