@@ -25,7 +25,6 @@ _REFUSAL = re.compile(
     r'|admission webhook "(?P<denier>[^"]+)" denied'
     r"|(?:ValidatingAdmissionPolicy|policy) '(?P<policy>[^']+)'(?: with binding '[^']+')? denied"
 )
-UNTESTED = "too many objects to test each with a dry run"
 
 
 def refused_by(message: str) -> tuple[str, bool] | None:
@@ -50,7 +49,9 @@ def refusals(
     complete = inquiry.once(all_gates)[1]
     if complete and not gates:
         return Step()
-    answer = inquiry.peek(DryRun(obj, obj.uid, write, finalizer, tuple(g.key for g in gates)))
+    keys = tuple(gate.key for gate in gates)
+    uniform = complete and all(gate.hook and not gate.spec.get("matchConditions") for gate in gates)
+    answer = inquiry.peek(DryRun(obj, obj.uid, write, finalizer, keys, uniform))
     failure = answer.failure
     if conversion.is_conversion_failure(failure):
         return conversion.blocked(inquiry, obj.kind, failure)
@@ -90,10 +91,11 @@ def refusals(
             found[""] = _unnamed(match["policy"], hook, obj, operation, finalizer, detail, dead)
     for gate in gates:
         service = dig(gate.spec, "clientConfig", "service")
-        if gate.key not in found and service and _is_certain(gate):
-            if why := inquiry.once(outage, service["namespace"], service["name"]):
-                text = f'webhook "{gate.hook}" cannot be called: {why}'
-                found[gate.key] = _refusal(gate, obj, operation, finalizer, text, True)
+        if gate.key in found or not (service and _is_certain(gate)):
+            continue
+        if why := inquiry.once(outage, service["namespace"], service["name"]):
+            text = f'webhook "{gate.hook}" cannot be called: {why}'
+            found[gate.key] = _refusal(gate, obj, operation, finalizer, text, True)
     return Step(refusals=tuple(found.values()))
 
 
@@ -140,7 +142,7 @@ def _unnamed(
     """The error names the webhook, but not its configuration, which this user may not read."""
     kind = "ValidatingAdmissionPolicy" if policy else "ValidatingWebhookConfiguration"
     ref = Ref("admissionregistration.k8s.io/v1", kind, None, policy or hook)
-    advice = f'Ask a cluster administrator to look at the {"policy" if policy else "webhook"}'
+    advice = f"Ask a cluster administrator to look at the {'policy' if policy else 'webhook'}"
     advice += f' "{ref.name}"; you may not read its configuration, which may have another name.'
     blocker = Blocker(ref, "admission-webhook", finalizer, (), detail, advice=advice)
     return Refusal(blocker, obj, operation, hook, dead)

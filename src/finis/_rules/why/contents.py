@@ -56,7 +56,9 @@ def _dependent(inquiry: Inquiry, owner: Object, obj: Object) -> Step:
         unblock = remedies.unblock(inquiry.evidence, obj, owner.uid)
         return Step((Blocker(obj.ref, "not-deleting", detail=detail, remedies=(unblock,)),))
     preferred = inquiry.evidence.versions(obj.kind)[0].kind
-    unread = conversion.failing(inquiry, Get(obj.kind, obj.namespace, obj.name), preferred.api_version)
+    unread = conversion.failing(
+        inquiry, Get(obj.kind, obj.namespace, obj.name), preferred.api_version
+    )
     if unread.waits:
         return unread
     if _has_living_owner(inquiry, obj, owner):
@@ -110,7 +112,7 @@ def namespace_contents(inquiry: Inquiry, name: str, namespace: Object | None) ->
         steps.append(inquiry.once(_uncached_kinds))
 
     waiting = [obj for obj in scan.objects if not obj.deleting and not is_a(obj, kinds.Pod)]
-    if waiting and inquiry.once(remaining_pods, name) and not _is_refusal(failed):
+    if waiting and any(is_a(obj, kinds.Pod) for obj in scan.objects) and not _is_refusal(failed):
         # Since Kubernetes 1.33, nothing else is deleted, or even tried, while a Pod remains.
         links = [obj for obj in scan.objects if obj.deleting or is_a(obj, kinds.Pod)]
         notes = [
@@ -124,7 +126,7 @@ def _is_refusal(failed: dict[str, str]) -> bool:
     return failed.get("status") == "True" and bool(admission.refused_by(failed.get("message", "")))
 
 
-def remaining_pods(inquiry: Inquiry, namespace: str) -> tuple[Object, ...]:
+def _remaining_pods(inquiry: Inquiry, namespace: str) -> tuple[Object, ...]:
     return tuple(obj for obj in inquiry.ask(Scan(namespace)).objects if is_a(obj, kinds.Pod))
 
 
@@ -134,7 +136,9 @@ def not_reached(inquiry: Inquiry, obj: Object) -> Step:
         return Step()
     if (refused := admission.refusals(inquiry, obj, "delete")).waits:
         return refused
-    return Step(links=() if is_a(obj, kinds.Pod) else inquiry.once(remaining_pods, obj.namespace))
+    if is_a(obj, kinds.Pod):
+        return Step()
+    return Step(links=inquiry.once(_remaining_pods, obj.namespace))
 
 
 def _uncached_kinds(inquiry: Inquiry) -> Step:
@@ -156,7 +160,8 @@ def unavailable_apis(inquiry: Inquiry, group: str | None = None) -> Step:
     """The APIServices that fail discovery. Any one of them holds up every namespace."""
     services = {obj.name: obj for obj in inquiry.ask(Listing(kinds.APIService)).objects}
     down = {
-        ".".join(reversed(version.split("/"))): reason for version, reason in inquiry.evidence.broken
+        ".".join(reversed(version.split("/"))): reason
+        for version, reason in inquiry.evidence.broken
     }
     for name, service in services.items():
         available = condition(service, "Available")
@@ -185,7 +190,7 @@ def unavailable_apis(inquiry: Inquiry, group: str | None = None) -> Step:
 
 
 def instances(inquiry: Inquiry, crd: Object) -> tuple[Sequence[Object], Step]:
-    """A CRD's objects, and the blocker if the API server cannot read them in order to delete them."""
+    """A CRD's objects, and the blocker if the API server cannot read them to delete them."""
     whole = inquiry.ask(Get(crd.kind, None, crd.name)).one
     versions = inquiry.evidence.served.get(_defined(whole)) if whole else None
     if not versions:

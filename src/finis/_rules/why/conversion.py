@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from finis import kinds
 from finis._base.diagnosis import Blocker
+from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._rules.why import remedies
 from finis._rules.why.evidence import Answer, Get, Inquiry, Listing, each
 from finis._rules.why.fields import entries
 from finis._rules.why.step import Step
+
+_CRD = kinds.CustomResourceDefinition
 
 
 def is_conversion_failure(message: str) -> bool:
@@ -19,7 +22,7 @@ def is_conversion_failure(message: str) -> bool:
 def blocked(inquiry: Inquiry, kind: Kind, failure: str) -> Step:
     crd = _definition(inquiry, kind)
     name = inquiry.evidence.versions(kind)[0].name
-    ref = crd.ref if crd else Ref(*_CRD, None, name)
+    ref = crd.ref if crd else Ref(_CRD.api_version, _CRD.kind, None, name)
     blocker = Blocker(
         ref,
         "conversion-webhook",
@@ -28,9 +31,6 @@ def blocked(inquiry: Inquiry, kind: Kind, failure: str) -> Step:
         remedies=(remedies.stop_converting(inquiry.evidence, ref),),
     )
     return Step((blocker,))
-
-
-_CRD = (kinds.CustomResourceDefinition.api_version, kinds.CustomResourceDefinition.kind)
 
 
 def read(inquiry: Inquiry, question: Get | Listing) -> Answer:
@@ -49,7 +49,7 @@ def failing(inquiry: Inquiry, question: Get | Listing, *also: str | None) -> Ste
     Every write is converted to the storage version, so a failure there stops them all.
     """
     versions = inquiry.evidence.versions(question.kind)
-    if len(versions) < 2 or "." not in question.kind.group:
+    if len(versions) < 2 or not is_custom(question.kind):
         return Step()
     crd = _definition(inquiry, question.kind)
     needed = {*also, *(() if crd else (versions[0].kind.api_version,))}
@@ -65,7 +65,7 @@ def failing(inquiry: Inquiry, question: Get | Listing, *also: str | None) -> Ste
 
 def _definition(inquiry: Inquiry, kind: Kind) -> Object | None:
     name = inquiry.evidence.versions(kind)[0].name
-    return inquiry.ask(Get(kinds.CustomResourceDefinition, None, name)).one
+    return inquiry.ask(Get(_CRD, None, name)).one
 
 
 def _in_version(question: Get | Listing, kind: Kind) -> Get | Listing:

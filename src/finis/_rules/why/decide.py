@@ -74,7 +74,8 @@ def _unseen(inquiry: Inquiry) -> tuple[Unseen, ...]:
 
 
 def _step(inquiry: Inquiry, obj: Object) -> Step:
-    return inquiry.once(waits.step, obj)
+    # One object may turn up in several answers, and all who wait for it should hear the same.
+    return inquiry.once(waits.step, inquiry.evidence.first_seen.setdefault(obj.uid, obj))
 
 
 def _roots(
@@ -193,7 +194,14 @@ def _distinct(blockers: list[Blocker]) -> tuple[Blocker, ...]:
     for blocker in blockers:
         ref = blocker.object
         finalizer = blocker.finalizer if blocker.cause == "finalizer" else None
-        key = (blocker.cause, finalizer or "", ref.kind, ref.namespace or "", ref.name, ref.uid or "")
+        key = (
+            blocker.cause,
+            finalizer or "",
+            ref.kind,
+            ref.namespace or "",
+            ref.name,
+            ref.uid or "",
+        )
         same.setdefault(key, []).append(blocker)
     return tuple(
         replace(found[0], remedies=_merged(r for b in found for r in b.remedies))

@@ -48,7 +48,8 @@ class Scan:
 class DryRun:
     """Would the server accept this write? "release" takes `finalizer` off.
 
-    Objects that pass the same `gates` (webhooks and policies) may share one answer.
+    Objects that pass the same `gates` (webhooks and policies) may share one answer. With
+    `uniform`, each of those is called for every such object.
     """
 
     obj: Object = field(compare=False)
@@ -56,6 +57,7 @@ class DryRun:
     write: Literal["release", "disown", "delete", "finalize"]
     finalizer: str | None
     gates: tuple[str, ...]
+    uniform: bool
 
 
 Question: TypeAlias = Get | Listing | Scan | DryRun
@@ -97,6 +99,7 @@ class Evidence:
     broken: Sequence[Unseen] = ()
     flags: tuple[str, ...] = ()
     answers: dict[Question, Answer] = field(default_factory=dict)
+    first_seen: dict[str, Object] = field(default_factory=dict)
     derived: dict[Hashable, tuple[Any, tuple[Unseen, ...]]] = field(default_factory=dict)
 
     def versions(self, kind: Kind) -> Sequence[Resource]:

@@ -1,4 +1,4 @@
-"""An object that nobody has deleted: whether a delete would be accepted, and what it would wait for."""
+"""A live object: whether a delete would be accepted, and what it would wait for."""
 
 from __future__ import annotations
 
@@ -24,13 +24,17 @@ def forecast(inquiry: Inquiry, obj: Object) -> Step:
     if obj.namespace:
         namespace = inquiry.peek(Get(kinds.Namespace, None, obj.namespace)).one
         if namespace and namespace.deleting:
-            notes.append(f"It will go with its namespace: see `finis why namespace/{obj.namespace}`.")
+            notes.append(
+                f"It will go with its namespace: see `finis why namespace/{obj.namespace}`."
+            )
     if (refused := admission.refusals(inquiry, obj, "delete")).waits:
         return refused._replace(notes=tuple(notes))
     blocker = Blocker(
         obj.ref,
         "not-deleting",
-        detail="; ".join(["nobody has deleted it", *(f"a delete would wait for {t}" for t in awaited)]),
+        detail="; ".join(
+            ["nobody has deleted it", *(f"a delete would wait for {t}" for t in awaited)]
+        ),
         remedies=(remedies.delete_and_wait(inquiry.evidence, obj.ref),),
     )
     return Step((blocker,), notes=tuple(notes))
@@ -41,11 +45,18 @@ def _finalizer(inquiry: Inquiry, obj: Object, finalizer: str) -> list[str]:
     texts = [f"{r.blocker.object}, whose webhook is down" for r in refusals if r.dead]
     if not waits.applies(finalizer, obj):
         found = owner.verdict(inquiry, obj, finalizer).owner
-        whose = f"owner, {found.manager}, {_STATES[found.state]}" if found.manager else "owner is unknown"
+        whose = (
+            f"owner, {found.manager}, {_STATES[found.state]}"
+            if found.manager
+            else "owner is unknown"
+        )
         return [f"finalizer {finalizer}, whose {whose}", *texts]
     if finalizer in waits.FOLLOWED and builtin.BUILTIN[finalizer].kind:
         users = waits.FOLLOWED[finalizer](inquiry, obj)
-        refs = [*(blocker.object for blocker in users.blockers), *(link.ref for link in users.links)]
+        refs = [
+            *(blocker.object for blocker in users.blockers),
+            *(link.ref for link in users.links),
+        ]
         more = [f"{len(refs) - _SHOWN:,} more that use it"] * (len(refs) > _SHOWN)
         return [*(f"{ref}, which uses it" for ref in refs[:_SHOWN]), *more, *texts]
     return [f"{builtin.BUILTIN[finalizer].waits_for} ({finalizer})", *texts]

@@ -61,7 +61,8 @@ def verdict(inquiry: Inquiry, obj: Object, finalizer: str) -> Verdict:
     found, lapsed = inquiry.once(_traces, manager, added, managers.domain(finalizer), place)
     if manager is None or found.owner.state == "alive":
         return found
-    state, evidence = found.owner.state, found.owner.evidence
+    evidence = found.owner.evidence
+    state: Literal["alive", "unknown"]
     spoke = inquiry.once(_last_event, manager, obj.namespace)
     # What it did before its Lease lapsed, or before this deletion began, says nothing about now.
     since = lapsed or deleted_at(obj)
@@ -81,7 +82,9 @@ def _last_event(inquiry: Inquiry, manager: str, namespace: str | None) -> dateti
     if managers.is_generic(manager):
         return None
     latest = inquiry.once(reports, namespace).latest
-    return max((t for who, t in latest.items() if managers.is_named_for(who, manager)), default=None)
+    return max(
+        (t for who, t in latest.items() if managers.is_named_for(who, manager)), default=None
+    )
 
 
 def _traces(

@@ -31,7 +31,9 @@ def shutdown(inquiry: Inquiry, pod: Object) -> Step:
 
     if node and node.one and (ready := condition(node.one, "Ready")).get("status") != "True":
         since = moment(ready.get("lastTransitionTime"))
-        state = "has not been ready for " + duration(inquiry.now - since) if since else "is not ready"
+        state = (
+            "has not been ready for " + duration(inquiry.now - since) if since else "is not ready"
+        )
         why = f" ({ready['reason']})" if ready.get("reason") else ""
         blocker = Blocker(
             node.one.ref,

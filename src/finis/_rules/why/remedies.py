@@ -110,9 +110,13 @@ def get_past(evidence: Evidence, refusals: Sequence[Refusal]) -> tuple[Remedy, .
         return ()
     expression = f"!({_writes(refusals)})"
     digest = hashlib.sha256(expression.encode()).hexdigest()[:8]
-    exemption = {"matchConditions": [{"name": f"let-deletion-finish-{digest}", "expression": expression}]}
+    exemption = {
+        "matchConditions": [{"name": f"let-deletion-finish-{digest}", "expression": expression}]
+    }
     hooks = sorted({refusal.hook for refusal in refusals if refusal.hook})
-    patch = {"webhooks": [{"name": h, **exemption} for h in hooks]} if hooks else {"spec": exemption}
+    patch = (
+        {"webhooks": [{"name": h, **exemption} for h in hooks]} if hooks else {"spec": exemption}
+    )
     exempt = Remedy(
         "Exempt this deletion",
         _patch(evidence, gate, "strategic", patch),

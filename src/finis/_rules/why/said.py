@@ -67,7 +67,7 @@ def reports(inquiry: Inquiry, namespace: str | None) -> Reports:
 
 
 def said(inquiry: Inquiry, obj: Object) -> tuple[Said, ...]:
-    """A finis controller's reason first, then Warning Events, then conditions that tell of trouble."""
+    """A finis controller's reason, then Warning Events, then conditions that tell of trouble."""
     questions = sources(obj)
     inquiry.need(*questions)
     whole = inquiry.ask(questions[1]).one if questions[1:] else None

@@ -36,7 +36,9 @@ def step(inquiry: Inquiry, obj: Object) -> Step:
         parts.append(lambda: pods.shutdown(inquiry, obj))
     if is_a(obj, kinds.Namespace):
         parts.append(lambda: _namespace(inquiry, obj))
-    parts.append(lambda: combine(*each(lambda f: _held(inquiry, obj, f), dict.fromkeys(obj.finalizers))))
+    parts.append(
+        lambda: combine(*each(lambda f: _held(inquiry, obj, f), dict.fromkeys(obj.finalizers)))
+    )
     return combine(*each(lambda part: part(), parts))
 
 
@@ -47,9 +49,9 @@ def applies(finalizer: str, obj: Object) -> bool:
 
 
 def _held(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
-    if is_a(obj, kinds.PersistentVolume) and finalizer.startswith(_AFTER_CLAIM):
-        if (claim := pods.volume_users(inquiry, obj)).waits:
-            return claim
+    after_claim = is_a(obj, kinds.PersistentVolume) and finalizer.startswith(_AFTER_CLAIM)
+    if after_claim and (claim := pods.volume_users(inquiry, obj)).waits:
+        return claim
     if not applies(finalizer, obj):
         return _foreign(inquiry, obj, finalizer)
     if finalizer in FOLLOWED:
@@ -74,7 +76,7 @@ def _release(inquiry: Inquiry, obj: Object, finalizer: str, version: str | None)
 def _unexplained(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
     """One of Kubernetes' finalizers, with no other object in its way."""
     controller, waits_for = builtin.BUILTIN[finalizer][1:]
-    evidence = (f"added by: Kubernetes' {controller}",)
+    evidence: tuple[str, ...] = (f"added by: Kubernetes' {controller}",)
     verdict = FinalizerOwner(controller, "unknown", evidence)
     lease = inquiry.peek(Get(kinds.Lease, "kube-system", controller)).one
     if lease:
@@ -84,7 +86,9 @@ def _unexplained(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
             detail = f"{controller}, which releases {finalizer}, is not running"
             advice = f"Bring {controller} back."
             down = verdict._replace(evidence=evidence)
-            return Step((Blocker(obj.ref, "finalizer", finalizer, (), detail, down, advice=advice),))
+            return Step(
+                (Blocker(obj.ref, "finalizer", finalizer, (), detail, down, advice=advice),)
+            )
         if lapse.total_seconds() < 0:
             held = (*evidence, f"lease: kube-system/{controller}, held")
             verdict = FinalizerOwner(controller, "alive", held)
@@ -126,7 +130,7 @@ def _foreign(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
         if verdict.stopped:
             offered.append(remedies.scale_up(inquiry.evidence, verdict.stopped.ref))
         offered.append(remedies.sweep(inquiry.evidence, obj, finalizer, orphaned=state == "gone"))
-    detail = "it waits for its controller to release the finalizer"
+    detail = f"it waits for its controller to release {finalizer}"
     if builtin.is_builtin(finalizer):
         detail = "Kubernetes never releases this finalizer from this place"
     elif finalizer.startswith(names.HOLD_FINALIZER):
@@ -169,7 +173,9 @@ def _namespace(inquiry: Inquiry, obj: Object) -> Step:
     if finalizers:
         refused = admission.refusals(inquiry, whole, "finalize", finalizers[0])
         early = any(step.waits for step in steps)
-        steps.append(refused._replace(refusals=tuple(r for r in refused.refusals if r.dead or not early)))
+        steps.append(
+            refused._replace(refusals=tuple(r for r in refused.refusals if r.dead or not early))
+        )
     for finalizer in finalizers:
         if finalizer != builtin.NAMESPACE:
             verdict = owner.verdict(inquiry, whole, finalizer)

@@ -1,0 +1,94 @@
+"""`finis stuck`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from finis.cli import errors, options, output
+from finis.cli.report import show
+from finis.cli.targets import parse_types, resolve_targets
+
+if TYPE_CHECKING:
+    from finis._base.diagnosis import Diagnosis
+    from finis._base.resource import Unseen
+    from finis._client.client import Client
+
+
+@click.command()
+@click.argument("args", nargs=-1, metavar="[TYPE]...", shell_complete=options.complete_types)
+@options.all_namespaces_option
+@click.option(
+    "--older-than",
+    type=options.DURATION,
+    default="1m",
+    show_default=True,
+    help="Only deletions that were asked for at least this long ago.",
+)
+@click.option("--fail", is_flag=True, help="Exit with 3 if anything is stuck.")
+@options.json_option
+@options.connection_options
+def command(
+    args: tuple[str, ...],
+    all_namespaces: bool,
+    older_than: float,
+    fail: bool,
+    as_json: bool,
+    connection: options.Connection,
+) -> None:
+    """List the deletions that do not finish, grouped by root cause.
+
+    Without -n it scans the whole cluster. It changes nothing.
+
+    \b
+      finis stuck
+      finis stuck pods,pvc -n shop --older-than 10m --fail
+    """
+    from datetime import timedelta
+
+    from finis import kinds
+    from finis._base.errors import ApiError
+    from finis._base.report import summarize
+    from finis._deletion.why import find_stuck
+    from finis._rules.why.survey import Scope
+
+    targets = parse_types(args)
+    if named := next((target for target in targets if target.name), None):
+        raise click.UsageError(f"stuck takes types; for one object: finis why {named.type}/NAME")
+    # Longer than any cluster has lived, and than a timedelta can hold.
+    limit = timedelta(seconds=min(older_than, 1e10))
+
+    async def work(kube: Client) -> tuple[list[Diagnosis], list[Unseen]]:
+        api, name = kube._api, connection.namespace
+        resources = tuple(resource for resource, _ in await resolve_targets(api, targets))
+        if name:
+            try:
+                namespace = await api.find(await api.resource(kinds.Namespace), None, name)
+            except ApiError:
+                pass  # A user who may read only what is in it still gets an answer.
+            else:
+                if namespace is None:
+                    output.warn(f"there is no namespace {name}")
+                elif namespace.deleting:
+                    output.warn(f"the namespace is terminating: see `finis why namespace/{name}`")
+        return await find_stuck(api, Scope(resources or None, name, kube.namespace, limit))
+
+    diagnoses, unseen = connection.run(work)
+    if as_json:
+        _print_json(diagnoses, unseen)
+    else:
+        show(summarize(diagnoses, unseen))
+    if fail and diagnoses:
+        raise click.exceptions.Exit(errors.STILL_THERE)
+
+
+def _print_json(diagnoses: Sequence[Diagnosis], unseen: Sequence[Unseen]) -> None:
+    """A diagnosis to a line: the whole document at once would take several times their memory."""
+    import json
+
+    click.echo('{"stuck": [', nl=False)
+    for index, diagnosis in enumerate(diagnoses):
+        click.echo(f"{',' * bool(index)}\n  {json.dumps(diagnosis.to_json())}", nl=False)
+    click.echo(f'\n], "unseen": {json.dumps([entry.to_json() for entry in unseen])}}}')
