@@ -6,7 +6,6 @@ take no more room than five.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
@@ -25,7 +24,7 @@ _PARAGRAPHS = 4
 _LINKS = 4
 _MESSAGE = 300
 _LABELS = {
-    "in-use": "still uses it",
+    "in-use": "is still using it",
     "grace-period": "is shutting down",
     "api-unavailable": "is unavailable",
     "conversion-webhook": "its conversion webhook fails",
@@ -221,7 +220,8 @@ def _paragraph(group: list[Blocker], *, titled: bool) -> list[Line]:
             lines.append(_row("note", first.detail))
     else:
         details = {blocker.detail: blocker for blocker in group[:2]}
-        lines += ([Span(f"{b.object}: {_clipped(text)}")] for text, b in details.items())
+        for text, blocker in details.items():
+            lines.append([Span(f"{blocker.object}: ", "headline"), Span(_clipped(text))])
     heard = {said: blocker.object for blocker in group[:50] for said in blocker.said}
     for said, about in list(heard.items())[:3]:
         words = ": ".join(filter(None, (said.reason, _clipped(said.message))))
@@ -234,16 +234,14 @@ def _paragraph(group: list[Blocker], *, titled: bool) -> list[Line]:
 
 def _remedies(group: list[Blocker]) -> list[Line]:
     advice = group[0].advice
-    lines = [[Span("Fix: ", "headline"), Span(advice)]] if advice else []
+    lines = [[Span("Fix: ", "headline"), Span(_lower(advice))]] if advice else []
     alike: dict[tuple[str, str], list[Remedy]] = {}
     for blocker in group:
         for remedy in blocker.remedies:
             alike.setdefault((remedy.purpose, remedy.risk), []).append(remedy)
     for (purpose, risk), offered in alike.items():
-        if lines:
-            lines.append([Span(f"Or {purpose[0].lower()}{purpose[1:]}. "), Span(risk, "quiet")])
-        else:
-            lines.append([Span("Fix: ", "headline"), Span(f"{purpose}. "), Span(risk, "quiet")])
+        lead = Span("Or " if lines else "Fix: ", "headline")
+        lines.append([lead, Span(f"{_lower(purpose)}. "), Span(f"Risk: {_lower(risk)}", "quiet")])
         commands = merge((remedy._command for remedy in offered), _NAMES)
         left = sum(len(c.names[_NAMES:]) for c in commands[:_NAMES])
         left += sum(len(command.names) or 1 for command in commands[_NAMES:])
@@ -280,7 +278,7 @@ def _counted(refs: Sequence[Ref], more: str = "") -> str:
     """`Bucket shop/logs`, `400 Buckets`, or `400 objects` of several kinds."""
     if len(refs) == 1:
         return str(refs[0])
-    kinds = Counter(ref.kind for ref in refs)
+    kinds = {ref.kind for ref in refs}
     # English plurals of kinds cannot be derived; these endings are the ones that take a bare "s".
     regular = len(kinds) == 1 and not refs[0].kind.endswith(("s", "x", "y", "h"))
     return _count(len(refs), f"{more}{refs[0].kind if regular else 'object'}")
@@ -288,6 +286,11 @@ def _counted(refs: Sequence[Ref], more: str = "") -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _lower(sentence: str) -> str:
+    proper = sentence.startswith(("Kubernetes", "Pod"))
+    return sentence if proper else sentence[0].lower() + sentence[1:]
 
 
 def _clipped(text: str) -> str:

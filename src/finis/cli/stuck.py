@@ -75,7 +75,8 @@ def command(
                     output.warn(f"the namespace is terminating: see `finis why namespace/{name}`")
         return await find_stuck(api, Scope(resources or None, name, kube.namespace, limit))
 
-    diagnoses, unseen = connection.run(work)
+    # The server would warn of deprecated kinds that a scan reads and the user never named.
+    diagnoses, unseen = connection.run(work, on_warning=lambda text: None)
     if as_json:
         _print_json(diagnoses, unseen)
     else:

@@ -46,7 +46,8 @@ def command(args: tuple[str, ...], as_json: bool, connection: options.Connection
         ref = Ref(resource.kind.api_version, resource.kind.kind, namespace, name)
         return (await diagnose(kube._api, [ref]))[0]
 
-    diagnosis = connection.run(work)
+    # The server would warn of deprecated kinds that a scan reads and the user never named.
+    diagnosis = connection.run(work, on_warning=lambda text: None)
     if as_json:
         output.print_json(diagnosis.to_json())
     if diagnosis.exists is None and not diagnosis.blockers:

@@ -72,7 +72,11 @@ def _dependent(inquiry: Inquiry, owner: Object, obj: Object) -> Step:
         obj.ref,
         "not-deleting",
         detail="the garbage collector should have deleted it, and may have backed off after errors",
-        remedies=(remedies.delete(inquiry.evidence, obj.ref, "Delete it", "None that is new."),),
+        remedies=(
+            remedies.delete(
+                inquiry.evidence, obj.ref, "Delete it", "It goes for good, as its owner asked."
+            ),
+        ),
     )
     return Step((blocker,))
 

@@ -38,7 +38,7 @@ def shutdown(inquiry: Inquiry, pod: Object) -> Step:
         blocker = Blocker(
             node.one.ref,
             "node-unreachable",
-            detail=f"{node.one} {state}{why}, so no kubelet confirms that its Pods have stopped",
+            detail=f"it {state}{why}, so no kubelet confirms that its Pods have stopped",
             advice="Bring the machine back, or make sure that it is off before you go on.",
             remedies=(force, remedies.out_of_service(inquiry.evidence, node.one)),
         )

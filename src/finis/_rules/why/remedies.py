@@ -19,15 +19,15 @@ from finis._rules.why.step import Refusal
 
 # More objects than this are exempted from a webhook by their namespace rather than their UIDs.
 _FEW = 5
+_LEAK = "Whatever it would have removed is left behind."
+_NEEDLESS_LEAK = "Whatever it would have removed is left behind, and its controller may yet run."
 
 
 def sweep(evidence: Evidence, obj: Object, finalizer: str, *, orphaned: bool = True) -> Remedy:
     unsafe = ("--unsafe",) if is_builtin(finalizer) else ()
     options = ("--finalizer", finalizer, "--terminating", *unsafe)
     command = _on(evidence, ("finis", "sweep"), obj.ref, *options)._replace(takes_type=True)
-    risk = "The cleanup never runs: whatever it would have removed is left behind."
-    doubt = "The cleanup never runs, though its controller may exist: what it guards can leak."
-    return Remedy("Abandon the cleanup", command, risk if orphaned else doubt)
+    return Remedy("Abandon the cleanup", command, _LEAK if orphaned else _NEEDLESS_LEAK)
 
 
 def scale_up(evidence: Evidence, workload: Ref) -> Remedy:
@@ -99,7 +99,7 @@ def finalize_namespace(evidence: Evidence, namespace: Object, finalizer: str) ->
     return Remedy(
         "Abandon the cleanup",
         Command(("kubectl", "replace"), options=options, stdin=_json(body)),
-        "The cleanup never runs, though its controller may exist: what it guards can leak.",
+        _NEEDLESS_LEAK,
     )
 
 
