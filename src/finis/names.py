@@ -15,15 +15,15 @@ JOB_LABEL = f"{PREFIX}/job"
 DIGEST_ANNOTATION = f"{PREFIX}/digest"
 # Annotation on a child that can have no owner reference: its object, as `namespace/name`.
 OWNER_ANNOTATION = f"{PREFIX}/owner"
-# Annotation on a Job: how many Jobs for the same input failed before it.
-FAILURES_ANNOTATION = f"{PREFIX}/failures"
 
 # The rest end in the controller's name, since several controllers may share an object.
 
 # Annotation: {"uid", "values"} as JSON, the values that `ctx.pin` stored.
 PINS_ANNOTATION = f"pins.{PREFIX}/"
-# Annotation: {"uid", "objects"} as JSON, the objects that `ctx.hold` keeps.
+# Annotation: {"uid", "values"} as JSON, the objects that `ctx.hold` keeps, by their UID.
 HOLDS_ANNOTATION = f"holds.{PREFIX}/"
+# Annotation: {"uid", "values"} as JSON, how the latest Job of each `ctx.job` name ended.
+JOBS_ANNOTATION = f"jobs.{PREFIX}/"
 # Annotation: {"reason", "message"} as JSON, why the last pass stopped short. It is used where the
 # kind's status keeps no conditions.
 REASON_ANNOTATION = f"reason.{PREFIX}/"

@@ -128,8 +128,11 @@ class NotOwned(Error):
 
 
 class JobFailed(Error):
-    """A Job that `ctx.job` started has failed. It is replaced after a back-off."""
+    """A Job that `ctx.job` started has failed. It is replaced after a back-off.
 
-    def __init__(self, message: str, job: Object) -> None:
+    `job` is None if someone has deleted it since.
+    """
+
+    def __init__(self, message: str, job: Object | None) -> None:
         super().__init__(message)
         self.job = job

@@ -161,10 +161,11 @@ class Object(Generic[Spec]):
         if self._kind.spec is None:
             return cast("Spec", spec)
         try:
-            return msgspec.convert(spec, self._kind.spec)
+            typed: Spec = msgspec.convert(spec, self._kind.spec)
         except msgspec.ValidationError as misfit:
             problem, _, path = str(misfit).partition(" - at `$")
             raise InvalidSpec(f"spec{path.removesuffix('`')}: {problem}") from None
+        return typed
 
     @property
     def status(self) -> dict[str, Any]:
@@ -224,6 +225,11 @@ class Change(NamedTuple):
 
 class _RawEnvelope(msgspec.Struct):
     metadata: msgspec.Raw
+
+
+def is_partial(reply: Object) -> bool:
+    """Whether the server sent metadata alone."""
+    return reply._raw.startswith(b'{"kind":"PartialObjectMetadata"')
 
 
 def without_body(obj: Object) -> Object:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from finis._base.backoff import backoff
 from finis._base.errors import Error, NotServed
 from finis._base.kind import Kind
-from finis._base.objects import Change, Object, view, without_body
+from finis._base.objects import Change, Object, is_partial, view, without_body
 from finis._base.resource import Resource
 from finis._base.selectors import Selector
 from finis._cache.store import Store
@@ -63,6 +63,8 @@ class Informer:
     def wrote(self, obj: Object) -> None:
         if self.source.metadata_only:
             obj = without_body(obj)
+        elif is_partial(obj):
+            return
         self.store.wrote(view(obj), belongs=self._belongs(obj))
 
     def removed(self, obj: Object) -> None:

@@ -20,18 +20,25 @@ _ATTEMPTS_WITHOUT_REPLY = 3
 
 
 async def add_finalizers(
-    api: Api, obj: Object, names: Sequence[str], *, replacing: Collection[str] = ()
+    api: Api,
+    obj: Object,
+    names: Sequence[str],
+    *,
+    replacing: Collection[str] = (),
+    provided: Callable[[Object], bool] | None = None,
 ) -> Object | None:
     """Append the names that are missing, dropping `replacing` in the same write.
 
     Returns the stored state, or None if this UID is gone. An object that is being deleted accepts
-    no new finalizer, and comes back as it is.
+    no new finalizer, and comes back as it is. So does one that a re-read shows to fail `provided`.
     """
 
     def patch_for(current: Object) -> Patch | None:
         wanted = [name for name in current.finalizers if name not in replacing]
         wanted += [name for name in dict.fromkeys(names) if name not in wanted]
         if current.deleting or tuple(wanted) == current.finalizers:
+            return None
+        if provided and current is not obj and not provided(current):
             return None
         # The patch holds the whole list, so the resourceVersion guards other writers' entries.
         guard = {"uid": current.uid, "resourceVersion": current.resource_version}

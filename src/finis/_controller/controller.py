@@ -1,0 +1,131 @@
+"""What a Controller is: the values that an author declares."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Final, Generic
+
+from finis._base.errors import InputError
+from finis._base.kind import Kind, Spec
+from finis._base.objects import Object
+from finis._base.selectors import Selector, SelectorLike
+from finis._rules.builtin import is_builtin
+from finis.names import CHILDREN_FINALIZER
+
+if TYPE_CHECKING:
+    from finis._client.client import Client
+    from finis._controller.context import Context
+    from finis._loop.loop import Loop
+
+# What a label's value and the last part of an annotation's key may both be.
+NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
+_QUALIFIED = re.compile(rf"[a-z0-9]([a-z0-9.-]{{0,251}}[a-z0-9])?/{NAME.pattern}")
+
+
+class Done(Enum):
+    """The type of `DONE`, the only result of a cleanup that lets its object go."""
+
+    DONE = "done"
+
+
+DONE: Final = Done.DONE
+
+
+@dataclass(frozen=True)
+class Finalizer(Generic[Spec]):
+    """A finalizer, and the cleanup that must return `DONE` before it comes off.
+
+    Cleanup runs at least once, so it must be idempotent. Where `needed(obj)` is false the finalizer
+    is left off, or dropped without cleanup.
+    """
+
+    name: str
+    cleanup: Callable[[Object[Spec], Context], Done | Awaitable[Done]]
+    _: KW_ONLY
+    needed: Callable[[Object[Spec]], bool] | None = None
+
+    def __post_init__(self) -> None:
+        if not _QUALIFIED.fullmatch(self.name) or is_builtin(self.name):
+            raise InputError(
+                f"{self.name!r} is no name for a finalizer: use a domain of yours, a slash and up "
+                "to 63 characters, such as example.com/storage"
+            )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one pass came to, for `Controller(after_pass=)`."""
+
+    before: Object
+    #: The object as it is stored now; None if it is gone.
+    after: Object | None
+    #: What the handler raised, `Wait` and `Blocked` included.
+    error: Exception | None = None
+    #: Why writing a finalizer, a child or the status failed.
+    write_error: Exception | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Controller(Generic[Spec]):
+    """Keeps objects of `kind` reconciled, and holds each until its cleanups are done.
+
+    `owns` are the kinds of its children, and `reads` those that `get`, `list` and `hold` may touch.
+    `when`, a label selector or a predicate, picks the objects. `replaces` are finalizer names that
+    earlier versions used. `lifespan(kube)` is entered around all passes, and `after_pass(outcome,
+    kube)` is awaited after each. `rules` are RBAC rules for what handlers do through `ctx.kube`.
+    A handler that takes longer than `timeout` seconds fails its pass.
+    """
+
+    name: str
+    kind: Kind[Spec]
+    _: KW_ONLY
+    reconcile: Callable[[Object[Spec], Context], Awaitable[None] | None] | None = None
+    owns: Sequence[Kind] = ()
+    reads: Sequence[Kind] = ()
+    finalizers: Sequence[Finalizer[Spec]] = ()
+    when: SelectorLike | Callable[[Object[Spec]], bool] = None
+    replaces: Sequence[str] = ()
+    lifespan: Callable[[Client], AbstractAsyncContextManager[object]] | None = None
+    after_pass: Callable[[Outcome, Client], Awaitable[None]] | None = None
+    rules: Sequence[Mapping[str, Any]] = ()
+    timeout: float | None = 600
+
+    def __post_init__(self) -> None:
+        if not NAME.fullmatch(self.name):
+            raise InputError(
+                f"{self.name!r} is no name for a controller: use up to 63 letters, digits, "
+                "'-', '_' and '.', since it becomes a label's value"
+            )
+        lists = {"owns": Kind, "reads": Kind, "finalizers": Finalizer, "replaces": str}
+        for field, item_type in lists.items():
+            given = getattr(self, field)
+            items = None if isinstance(given, item_type) else tuple(given)
+            if items is None or not all(isinstance(item, item_type) for item in items):
+                raise InputError(f"{self.name}: {field}= takes a list of {item_type.__name__}")
+            object.__setattr__(self, field, items)
+        if not isinstance(self.kind, Kind):
+            raise InputError(f"{self.name}: the kind must be a finis.Kind, not {self.kind!r}")
+        names = self.finalizer_names
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise InputError(f"{self.name}: the finalizer {twice} is named twice")
+        if builtin := next(filter(is_builtin, self.replaces), None):
+            raise InputError(f"{self.name}: {builtin} is Kubernetes' own, and cannot be replaced")
+        if not callable(self.when):
+            Selector(self.when)
+
+    @property
+    def finalizer_names(self) -> tuple[str, ...]:
+        """Every finalizer that it may hold on its own kind, the replaced ones included."""
+        current = (finalizer.name for finalizer in self.finalizers)
+        return (*current, *self.replaces, CHILDREN_FINALIZER + self.name)
+
+    def loops(self) -> list[Loop]:
+        """Fresh Loops that run this controller, its main one first."""
+        # Imported late, so that declaring and unit-testing a controller need no HTTP client.
+        from finis._controller.engine import Engine
+
+        return Engine(self).loops()

@@ -1,0 +1,60 @@
+"""From the manifest that a handler gives to the child that it means."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from finis._base.errors import InputError, NotOwned
+from finis._base.objects import Object
+from finis._rules.children import Manifest, Standing, standing
+from finis.names import OWNER_ANNOTATION
+
+# A handler may start from an object that it read; these are the server's to set.
+_SERVER_FIELDS = (
+    "uid", "resourceVersion", "generation", "creationTimestamp", "deletionTimestamp",
+    "deletionGracePeriodSeconds", "managedFields", "generateName",
+)  # fmt: skip
+
+
+def as_json(value: object, what: str) -> Any:
+    """A copy of `value` as it would read back from the server."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value))
+    except TypeError as error:
+        raise InputError(f"{what} is not JSON: {error}") from None
+
+
+def plain_manifest(given: Mapping[str, Any]) -> Manifest:
+    """A copy in the form that the server stores, so that the two compare."""
+    manifest: Manifest = as_json(dict(given), "a child's manifest")
+    manifest.pop("status", None)
+    metadata = manifest.get("metadata") or {}
+    manifest["metadata"] = {k: v for k, v in metadata.items() if k not in _SERVER_FIELDS}
+    if (manifest.get("apiVersion"), manifest.get("kind")) == ("v1", "Secret"):
+        for key, text in (manifest.pop("stringData", None) or {}).items():
+            if not isinstance(text, str):
+                raise InputError(f"stringData.{key} of a child Secret must be text")
+            encoded = base64.b64encode(text.encode()).decode()
+            manifest["data"] = {**(manifest.get("data") or {}), key: encoded}
+    return manifest
+
+
+def not_owned(existing: Object, parent: Object) -> NotOwned:
+    if standing(existing, parent.uid) is Standing.UNOWNED:
+        whose, way_out = "has no owner", "delete it, or let the handler adopt it"
+    else:
+        owner = existing.controller or next(iter(existing.owners), None)
+        name = f"{owner.kind} {owner.name}" if owner else existing.annotations[OWNER_ANNOTATION]
+        if owner and (owner.kind, owner.name) == (parent.kind.kind, parent.name):
+            name = f"an earlier {name}"
+        whose, way_out = f"belongs to {name}", "it must go before this child can be made"
+    return NotOwned(f"{existing} already exists and {whose}: {way_out}", existing)
+
+
+def waiting_for(children: Sequence[Object]) -> str:
+    more = f" and {len(children) - 1} more" if len(children) > 1 else ""
+    return f"waiting for {children[0]}{more} to go"

@@ -1,0 +1,193 @@
+"""One running Controller: what it watches, what wakes an object, and what outlives a pass."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from finis._base.kind import Kind
+from finis._base.objects import Change, Object
+from finis._base.selectors import Selector
+from finis._controller.children import ChildWriter
+from finis._controller.controller import Controller
+from finis._controller.holds import Holds
+from finis._controller.invoke import Invoker
+from finis._controller.passes import Pass
+from finis._controller.rbac import rules_for
+from finis._controller.related import Related
+from finis._controller.status import StatusWriter
+from finis._controller.subject import Overtaken, Subject
+from finis._loop.cache import Cache
+from finis._loop.context import LoopContext
+from finis._loop.loop import Key, Loop, Watch
+from finis._rules.builtin import ORPHAN
+from finis._rules.children import parent_of
+from finis._rules.finalizers import Policy
+from finis.names import CHILDREN_FINALIZER, CONTROLLER_LABEL, OWNER_LABEL
+
+_log = logging.getLogger("finis")
+
+
+class Engine:
+    def __init__(self, controller: Controller) -> None:
+        self.controller = controller
+        self.name = controller.name
+        self.finalizers = frozenset(controller.finalizer_names)
+        self.cleanups = {finalizer.name: finalizer for finalizer in controller.finalizers}
+        when = controller.when
+        selector = Selector(None if callable(when) else when)
+        self.policy = Policy(
+            tuple(self.cleanups),
+            controller.replaces,
+            CHILDREN_FINALIZER + self.name,
+            when if callable(when) else lambda obj: selector.matches(obj.labels),
+            lambda name, obj: (needed := self.cleanups[name].needed) is None or needed(obj),
+        )
+        self.related = Related(self._wake)
+        self.invoker = Invoker(controller.timeout, self._wake)
+        self.holds = Holds(self)
+        # UIDs seen with the finalizer `orphan`, which is gone again within milliseconds.
+        self.orphaning: set[str] = set()
+        # UIDs that have lost a child since their last pass.
+        self.bereaved: set[str] = set()
+        # How many passes in a row have found each UID blocked.
+        self.blocked: dict[str, int] = {}
+        self.metadata_watches = {
+            kind: Watch(kind, self._related_changed, metadata_only=True)
+            for kind in (*controller.owns, *controller.reads)
+        }
+        self._child_watches = {
+            kind: Watch(kind, self._child_changed, selector={CONTROLLER_LABEL: self.name})
+            for kind in controller.owns
+        }
+        self._everything: dict[Kind, Cache] = {}
+        self._overtaken: dict[Key, list[Overtaken]] = {}
+
+    def loops(self) -> list[Loop]:
+        controller = self.controller
+        main = Loop(
+            self.name,
+            [controller.kind],
+            self._handle,
+            watches=[
+                *self._child_watches.values(),
+                *(self.metadata_watches[kind] for kind in controller.reads),
+            ],
+            wakes=self._own_changed,
+            lifespan=self._lifespan,
+            rules=rules_for(controller),
+            # The limit is on each handler instead, so that it can be shown on the object.
+            timeout=None,
+        )
+        return [main, self.holds.loop()] if controller.reads and controller.finalizers else [main]
+
+    @property
+    def synced(self) -> bool:
+        return hasattr(self, "ctx") and self.ctx._runner.synced
+
+    def children(self, kind: Kind) -> Cache:
+        """The objects of a kind that carry this controller's label."""
+        return self.ctx.cache(self._child_watches[kind])
+
+    def everything(self, kind: Kind) -> Cache | None:
+        """The metadata of all objects of a kind, if that is being watched."""
+        cache = self._everything.get(kind)
+        return cache if cache and cache.ready else None
+
+    def watch_everything(self, kind: Kind) -> Cache:
+        self._everything[kind] = self.ctx.watch(self.metadata_watches[kind])
+        return self._everything[kind]
+
+    async def reread(self, obj: Object) -> Object | None:
+        """The object as the server has it now; None if this UID is gone."""
+        resource = await self.api.resource(obj.kind)
+        await self.ctx._runner.runtime.informers.reread(resource, obj.namespace, obj.name)
+        fresh = self.ctx.cache(obj.kind).get(obj.name, namespace=obj.namespace)
+        return fresh if fresh and fresh.uid == obj.uid else None
+
+    @asynccontextmanager
+    async def _lifespan(self, ctx: LoopContext) -> AsyncIterator[None]:
+        self.ctx, self.api = ctx, ctx.kube._api
+        self.writer = ChildWriter(self.api, self.name)
+        self.status = StatusWriter(self.api, self.name)
+        for kind in self.controller.reads:
+            self.watch_everything(kind)
+        async with AsyncExitStack() as stack:
+            stack.callback(self._report_unfinished)
+            if self.controller.lifespan:
+                await stack.enter_async_context(self.controller.lifespan(ctx.kube))
+            yield
+
+    async def _handle(self, key: Key, ctx: LoopContext) -> float | None:
+        self.invoker.require_idle(key)
+        # A namesake waits: its predecessor's cleanup could destroy what it has just made.
+        while waiting := self._overtaken.get(key):
+            after = await Pass(self, key, waiting[0]).run()
+            if after is not None:
+                return after
+            self._forget(waiting.pop(0).obj)
+            if not waiting:
+                del self._overtaken[key]
+        obj = ctx.cache(key.kind).get(key.name, namespace=key.namespace)
+        if obj is None:
+            self.related.keep_only(key, set())
+            return None
+        return await Pass(self, key, Subject(obj, self.api, self.status)).run()
+
+    def _wake(self, key: Key) -> None:
+        self.ctx.enqueue(key)
+
+    def _own_changed(self, change: Change) -> bool:
+        obj = change.object
+        if change.type != "DELETED":
+            if ORPHAN in obj.finalizers and obj.deleting:
+                self.orphaning.add(obj.uid)
+            self.holds.note(obj)
+            return True
+        # A standby leaves this to the leader: much later, the cleanup could hit a namesake's work.
+        held = self.ctx._runner.runtime.active.is_set() and self.finalizers & set(obj.finalizers)
+        if held and not change.listed and not obj.deleting:
+            # The DELETE overtook the finalizer (kubernetes/kubernetes#77988).
+            _log.warning("%s: deleted in spite of its finalizer; cleaning up all the same", obj)
+            self._overtaken.setdefault(Key.of(obj), []).append(Overtaken(obj))
+            return True
+        if held and change.listed:
+            # Someone may have released it on purpose, to keep what it stood for.
+            self._possible_leak(obj, "vanished while the watch was down, and is not cleaned up")
+        self._forget(obj)
+        return True
+
+    def _child_changed(self, change: Change, ctx: LoopContext) -> Iterable[Key]:
+        self.writer.note(change)
+        self.related.note(change)
+        kind, parents = self.controller.kind, ctx.cache(self.controller.kind)
+        namespaced = parents.resource is None or parents.resource.namespaced
+        for child in filter(None, (change.object, change.old)):
+            if found := parent_of(child):
+                key = Key(kind, found[0] if namespaced else None, found[1])
+                parent = parents.get(key.name, namespace=key.namespace)
+                if change.type == "DELETED" and parent and parent.uid == child.labels.get(OWNER_LABEL):
+                    self.bereaved.add(parent.uid)
+                if parent or key in self._overtaken:
+                    yield key
+
+    def _related_changed(self, change: Change, ctx: LoopContext) -> Iterable[Key]:
+        # Woken directly: even a pass's own write changes the answer that it was given.
+        self.related.note(change)
+        return ()
+
+    def _forget(self, obj: Object) -> None:
+        self.orphaning.discard(obj.uid)
+        self.bereaved.discard(obj.uid)
+        self.blocked.pop(obj.uid, None)
+        self.status.forget(obj.uid)
+        self.holds.note(obj, gone=True)
+
+    def _report_unfinished(self) -> None:
+        for waiting in self._overtaken.values():
+            for subject in waiting:
+                self._possible_leak(subject.obj, "is gone, and its cleanup ends with this process")
+
+    def _possible_leak(self, obj: Object, why: str) -> None:
+        _log.warning("%s: possible leak: uid %s %s", obj, obj.uid, why)

@@ -1,0 +1,89 @@
+"""Calling an author's handler, whether it is `async def` or `def`."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from finis._base.errors import Error
+from finis._base.objects import Object
+from finis._controller.context import Context
+from finis._controller.needs import Interrupt
+from finis._loop.loop import Key
+
+Handler = Callable[[Object, Context], Any]
+
+
+class Invoker:
+    def __init__(self, timeout: float | None, wake: Callable[[Key], None]) -> None:
+        self._timeout = timeout
+        self._wake = wake
+        self._threads: dict[Key, threading.Thread] = {}
+
+    def require_idle(self, key: Key) -> None:
+        """A thread cannot be cancelled: while one that timed out runs, its name gets no pass."""
+        if key in self._threads:
+            raise Error(f"a handler that took longer than {self._timeout:g}s is still running")
+
+    async def call(self, handler: Handler, obj: Object, ctx: Context) -> Any:
+        limit = asyncio.timeout(self._timeout)
+        try:
+            async with limit:
+                if inspect.iscoroutinefunction(handler):
+                    return await handler(obj, ctx)
+                result = await self._in_thread(Key.of(obj), lambda: handler(obj, ctx))
+                # A lambda or a callable object can hide a coroutine function.
+                return await result if inspect.isawaitable(result) else result
+        except TimeoutError:
+            if limit.expired():
+                raise Error(f"the handler took longer than {self._timeout:g}s") from None
+            raise
+        except BaseExceptionGroup as group:
+            # The author's own TaskGroup wraps whatever a Context method raised in one of its tasks.
+            leaves = _leaves(group)
+            ours = next((leaf for leaf in leaves if isinstance(leaf, Interrupt)), None)
+            if ours or all(isinstance(leaf, Error) for leaf in leaves):
+                raise ours or leaves[0] from None
+            raise
+
+    async def _in_thread(self, key: Key, call: Callable[[], Any]) -> Any:
+        event_loop = asyncio.get_running_loop()
+        ended: asyncio.Future[tuple[Any, BaseException | None]] = event_loop.create_future()
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            del self._threads[key]
+            if ended.cancelled():
+                self._wake(key)
+            else:
+                ended.set_result((result, error))
+
+        def work() -> None:
+            try:
+                outcome: tuple[Any, BaseException | None] = (call(), None)
+            except BaseException as error:
+                outcome = (None, error)
+            with contextlib.suppress(RuntimeError):  # The process is shutting down.
+                event_loop.call_soon_threadsafe(finish, *outcome)
+
+        # A daemon of its own, not a pool's: a handler that hangs must not keep the process alive.
+        thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
+        thread.start()
+        self._threads[key] = thread
+        result, error = await ended
+        if isinstance(error, concurrent.futures.CancelledError):
+            raise Error("a call that the handler waited for was cancelled")
+        if error is not None:
+            raise error
+        return result
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+    return [error]

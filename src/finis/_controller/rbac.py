@@ -1,0 +1,26 @@
+"""What the runtime does on a Controller's behalf, beyond reading the kinds that it watches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from finis._controller.controller import Controller
+from finis._controller.jobs import JOB
+
+
+def rules_for(controller: Controller) -> list[Mapping[str, Any]]:
+    kind = controller.kind
+    rules: list[Mapping[str, Any]] = [
+        {"kind": kind, "verbs": ["patch"]},
+        {"kind": kind, "subresource": "status", "verbs": ["patch"]},
+        {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
+    ]
+    if controller.owns:
+        # Clusters that enforce owner references' permissions ask this for blockOwnerDeletion.
+        rules.append({"kind": kind, "subresource": "finalizers", "verbs": ["update"]})
+    rules += [{"kind": owned, "verbs": ["create", "patch", "delete"]} for owned in controller.owns]
+    if JOB in controller.owns:
+        # For a failed Job's termination message.
+        rules.append({"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]})
+    return [*rules, *controller.rules]

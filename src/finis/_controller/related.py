@@ -1,0 +1,66 @@
+"""What handlers have read: who runs again when it changes, and the bodies fetched for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from finis._base.objects import Change, Object
+from finis._controller.needs import Place, Query
+from finis._loop.loop import Key
+
+
+def place_of(obj: Object) -> Place:
+    return Place(obj.kind, obj.namespace, obj.name)
+
+
+class Related:
+    def __init__(self, wake: Callable[[Key], None]) -> None:
+        self._wake = wake
+        self._asked: dict[Key, set[Place | Query]] = {}
+        self._by_place: dict[Place, set[Key]] = {}
+        self._by_query: dict[Query, set[Key]] = {}
+        self._bodies: dict[Place, Object] = {}
+
+    def depend(self, key: Key, on: Place | Query) -> None:
+        """Call before reading, so that a change during the read is not lost."""
+        self._asked.setdefault(key, set()).add(on)
+        if isinstance(on, Place):
+            self._by_place.setdefault(on, set()).add(key)
+        else:
+            self._by_query.setdefault(on, set()).add(key)
+
+    def keep_only(self, key: Key, still: set[Place | Query]) -> None:
+        """After a pass: forget what it no longer read."""
+        for on in self._asked.pop(key, still) - still:
+            keys = self._by_place[on] if isinstance(on, Place) else self._by_query[on]
+            keys.remove(key)
+            if keys:
+                continue
+            if isinstance(on, Place):
+                del self._by_place[on]
+            else:
+                del self._by_query[on]
+        if still:
+            self._asked[key] = still
+
+    def body(self, metadata: Object) -> Object | None:
+        """The whole object, if the one that we have is in exactly this state."""
+        kept = self._bodies.get(place_of(metadata))
+        same = kept and (kept.uid, kept.resource_version) == (metadata.uid, metadata.resource_version)
+        return kept if same else None
+
+    def keep_body(self, obj: Object) -> None:
+        self._bodies[place_of(obj)] = obj
+
+    def note(self, change: Change) -> None:
+        obj, place = change.object, place_of(change.object)
+        if change.type == "DELETED" or not self.body(obj):
+            self._bodies.pop(place, None)
+        keys = set(self._by_place.get(place, ()))
+        for (kind, namespace, selector), asking in self._by_query.items():
+            states = (obj, change.old) if change.old else (obj,)
+            in_scope = kind == place.kind and namespace in (None, place.namespace)
+            if in_scope and any(selector.matches(state.labels) for state in states):
+                keys |= asking
+        for key in keys:
+            self._wake(key)

@@ -1,0 +1,142 @@
+"""Writing an object's status, and the reason why its last pass stopped short."""
+
+from __future__ import annotations
+
+import logging
+from datetime import UTC, datetime
+
+from finis._base.errors import Forbidden, Invalid
+from finis._base.objects import Object
+from finis._base.resource import Resource
+from finis._deletion.finalizers import edit, require_uid, require_version
+from finis._kube.api import Api, Patch
+from finis._rules.conditions import (
+    Reason,
+    Status,
+    find_condition,
+    make_condition,
+    put_condition,
+    reason_in_status,
+)
+from finis._rules.status import Path, find_dropped, rebase, without_dropped
+from finis.names import REASON_ANNOTATION, REASON_CONDITION
+
+_log = logging.getLogger("finis")
+_NEEDED_FOR_A_REASON: tuple[Path, ...] = (
+    ("conditions",),
+    *(("conditions", None, field) for field in ("type", "reason", "message")),
+)
+
+
+class StatusWriter:
+    def __init__(self, api: Api, controller: str) -> None:
+        self._api = api
+        self._controller = controller
+        self._resource: Resource | None = None
+        self._dropped: dict[Path, bool] = {}
+        self._refuses_reason = False
+        # The UIDs whose status should be showing our reason.
+        self._showing: set[str] = set()
+
+    def forget(self, uid: str) -> None:
+        self._showing.discard(uid)
+
+    async def write(
+        self,
+        obj: Object,
+        base: Status,
+        wanted: Status,
+        reason: Reason | None,
+        *,
+        observed: int | None = None,
+    ) -> Object | None:
+        """Store the changes from `base` to `wanted`, and show `reason` or that there is none.
+
+        `observed` is the generation that a complete reconcile saw. Returns the stored state, or
+        None if this UID is gone.
+        """
+        resource = await self._api.resource(obj.kind)
+        if resource != self._resource:
+            self._resource, self._dropped, self._refuses_reason = resource, {}, False
+        # Without the subresource every status write raises the generation again.
+        if observed is not None and "status" in resource.subresources:
+            wanted = {**wanted, "observedGeneration": observed}
+        as_condition = reason if reason and self._keeps_reason(obj) else None
+        try:
+            stored = await self._store(resource, obj, base, wanted, as_condition)
+        except (Invalid, Forbidden):
+            if as_condition is None:
+                raise
+            stored = await self._store(resource, obj, base, wanted, None)
+            self._refuses_reason = True
+        if stored is None:
+            return None
+        if reason and reason_in_status(stored, self._controller) == reason:
+            self._showing.add(obj.uid)
+            return await self._annotate(stored, None)
+        self._showing.discard(obj.uid)
+        return await self._annotate(stored, reason)
+
+    def _keeps_reason(self, obj: Object) -> bool:
+        # Kubernetes' own kinds, and some operators, write the whole status as they see it. Putting
+        # our condition back each time would be a fight without end.
+        wiped = obj.uid in self._showing and reason_in_status(obj, self._controller) is None
+        return not (
+            obj.kind.built_in
+            or wiped
+            or self._refuses_reason
+            or REASON_ANNOTATION + self._controller in obj.annotations
+            or any(self._dropped.get(path) for path in _NEEDED_FOR_A_REASON)
+        )
+
+    async def _store(
+        self, resource: Resource, obj: Object, base: Status, wanted: Status, reason: Reason | None
+    ) -> Object | None:
+        type_, sent = REASON_CONDITION + self._controller, None
+
+        def patch_for(current: Object) -> Patch | None:
+            nonlocal sent
+            stored, sent = current.status, None
+            status = rebase(base, wanted, stored)
+            if reason or find_condition(status, type_):
+                said = reason and make_condition(stored, type_, False, reason, datetime.now(UTC))
+                status = put_condition(status, type_, said)
+            if status == stored or (status := without_dropped(status, self._dropped)) == stored:
+                return None
+            sent = status
+            # A JSON patch, since /status ignores the UID in a merge patch and writes to a namesake.
+            step = {"op": "add", "path": "/status", "value": status}
+            return [require_uid(current), require_version(current), step]
+
+        subresource = "status" if "status" in resource.subresources else None
+        stored = await edit(self._api, obj, patch_for, subresource=subresource)
+        if stored and sent is not None:
+            self._learn(resource, sent, stored)
+        return stored
+
+    def _learn(self, resource: Resource, sent: Status, stored: Object) -> None:
+        for path, always in find_dropped(sent, stored.status):
+            if always and not self._dropped.get(path):
+                # Unless the CRD has gained a status subresource since we last looked.
+                self._api.discovery.invalidate()
+                field = "".join("[]" if key is None else f".{key}" for key in path)
+                ours = path[0] in ("conditions", "observedGeneration")
+                _log.log(
+                    logging.INFO if ours else logging.WARNING,
+                    "%s does not keep status%s, so it is not written again until a restart",
+                    resource.name,
+                    field,
+                )
+            self._dropped[path] = always or self._dropped.get(path, False)
+
+    async def _annotate(self, obj: Object, reason: Reason | None) -> Object | None:
+        key, text = REASON_ANNOTATION + self._controller, reason.to_text() if reason else None
+        return await edit(self._api, obj, lambda current: annotation_patch(current, key, text))
+
+
+def annotation_patch(obj: Object, key: str, text: str | None) -> Patch | None:
+    """The patch that sets one annotation on exactly this state; None if it is set already."""
+    if obj.annotations.get(key) == text:
+        return None
+    guard = {"uid": obj.uid, "resourceVersion": obj.resource_version}
+    return {"metadata": {**guard, "annotations": {key: text}}}

@@ -1,0 +1,82 @@
+"""Conditions, and the one that says why a controller's last pass stopped short."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+from finis._base.objects import Object
+from finis.names import REASON_ANNOTATION, REASON_CONDITION
+
+Status = dict[str, Any]
+
+
+class Reason(NamedTuple):
+    reason: str
+    message: str
+
+    def to_text(self) -> str:
+        return msgspec.json.encode(self._asdict()).decode()
+
+
+def conditions_of(status: Mapping[str, Any]) -> list[dict[str, Any]]:
+    conditions = status.get("conditions")
+    return [c for c in conditions if isinstance(c, dict)] if isinstance(conditions, list) else []
+
+
+def find_condition(status: Mapping[str, Any], type_: str) -> dict[str, Any] | None:
+    return next((c for c in conditions_of(status) if c.get("type") == type_), None)
+
+
+def put_condition(status: Status, type_: str, condition: dict[str, Any] | None) -> Status:
+    """`status` with the condition of that type replaced in place, appended, or for None removed."""
+    old, conditions = find_condition(status, type_), conditions_of(status)
+    if old == condition:
+        return status
+    changed = [condition if c is old else c for c in conditions] if old else [*conditions, condition]
+    kept = [c for c in changed if c is not None]
+    rest = {key: value for key, value in status.items() if key != "conditions"}
+    return {**rest, "conditions": kept} if kept else rest
+
+
+def make_condition(
+    stored: Mapping[str, Any],
+    type_: str,
+    ok: bool | None,
+    reason: Reason,
+    now: datetime,
+    extra: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """A condition whose lastTransitionTime moves only when its stored status does."""
+    value = "Unknown" if ok is None else "True" if ok else "False"
+    old = find_condition(stored, type_) or {}
+    since = old.get("lastTransitionTime") if old.get("status") == value else None
+    return {
+        "type": type_,
+        "status": value,
+        **reason._asdict(),
+        "lastTransitionTime": since or now.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        **(extra or {}),
+    }
+
+
+def reason_in_status(obj: Object, controller: str) -> Reason | None:
+    return _reason(find_condition(obj.status, REASON_CONDITION + controller))
+
+
+def reason_of(obj: Object, controller: str) -> Reason | None:
+    """What the object shows now, in either place."""
+    text = obj.annotations.get(REASON_ANNOTATION + controller)
+    if text is None:
+        return reason_in_status(obj, controller)
+    try:
+        return _reason(msgspec.json.decode(text, type=dict))
+    except msgspec.DecodeError:
+        return Reason("", text)
+
+
+def _reason(fields: Mapping[str, Any] | None) -> Reason | None:
+    return None if fields is None else Reason(fields.get("reason", ""), fields.get("message", ""))
