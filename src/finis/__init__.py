@@ -35,14 +35,19 @@ if TYPE_CHECKING:
     from finis._base.selectors import Selector
     from finis._client.client import Client
     from finis._client.connect import connect
+    from finis._controller.context import Context
+    from finis._controller.controller import DONE, Controller, Done, Finalizer, Outcome
+    from finis._controller.program import run
     from finis._controller.serve import serve
     from finis._loop.cache import Cache
     from finis._loop.context import LoopContext
     from finis._loop.loop import Key, Loop, Watch
+    from finis._rules.builtin import is_builtin_finalizer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DONE",
     "ApiError",
     "Blocked",
     "Blocker",
@@ -51,10 +56,14 @@ __all__ = [
     "Client",
     "ConfigError",
     "Conflict",
+    "Context",
+    "Controller",
     "Crd",
     "Diagnosis",
+    "Done",
     "Error",
     "Expired",
+    "Finalizer",
     "FinalizerOwner",
     "Forbidden",
     "InputError",
@@ -70,6 +79,7 @@ __all__ = [
     "NotOwned",
     "NotServed",
     "Object",
+    "Outcome",
     "Ref",
     "Refused",
     "Remedy",
@@ -83,7 +93,9 @@ __all__ = [
     "Wait",
     "Watch",
     "connect",
+    "is_builtin_finalizer",
     "optional",
+    "run",
     "serve",
 ]
 
@@ -100,10 +112,14 @@ _HOMES = {
     "_base.selectors": "Selector",
     "_client.client": "Client",
     "_client.connect": "connect",
+    "_controller.context": "Context",
+    "_controller.controller": "DONE Controller Done Finalizer Outcome",
+    "_controller.program": "run",
     "_controller.serve": "serve",
     "_loop.cache": "Cache",
     "_loop.context": "LoopContext",
     "_loop.loop": "Key Loop Watch",
+    "_rules.builtin": "is_builtin_finalizer",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any name.

@@ -36,3 +36,11 @@ HOLD_FINALIZER = f"hold.{PREFIX}/"
 
 # The finalizer that `finis release` puts on parents unless it is given another.
 RELEASE_FINALIZER = f"{PREFIX}/release-children"
+
+# Annotation on a Lease: the controllers that its holder runs, as a JSON list.
+RUNS_ANNOTATION = f"{PREFIX}/controllers"
+
+# Finalizer on a Metacontroller controller object whose own finalizer may be on parents, and the
+# annotation beside it that lists their types. The second ends in the namespace given with `-n`.
+METACONTROLLER_HOLD = f"{PREFIX}/metacontroller"
+METACONTROLLER_NAMESPACE_HOLD = f"metacontroller.{PREFIX}/"

@@ -20,13 +20,6 @@ else:
     Spec = TypeVar("Spec")
 
 _API_VERSION = re.compile(r"([a-z0-9][a-z0-9.-]*/)?[a-z0-9][a-z0-9-]*")
-# Under k8s.io. Others there, such as gateway.networking, are served by CRDs.
-_BUILT_IN_GROUPS = {
-    "admissionregistration", "apiextensions", "apiregistration", "authentication", "authorization",
-    "certificates", "coordination", "discovery", "events", "flowcontrol.apiserver",
-    "internal.apiserver", "networking", "node", "rbac.authorization", "resource", "scheduling",
-    "storage", "storagemigration",
-}  # fmt: skip
 _KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 
 
@@ -76,12 +69,6 @@ class Kind(Generic[Spec]):
     @property
     def version(self) -> str:
         return self.api_version.rpartition("/")[2]
-
-    @property
-    def built_in(self) -> bool:
-        """Whether the group is one that Kubernetes keeps for itself."""
-        group = self.group
-        return "." not in group or group.removesuffix(".k8s.io") in _BUILT_IN_GROUPS
 
     def __str__(self) -> str:
         return f"{self.kind} ({self.api_version})"

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from typing import Any, Literal, overload
 
+from finis._base.diagnosis import Diagnosis, FinalizerOwner
 from finis._base.errors import InputError, NotFound
 from finis._base.kind import Kind, Spec, kind_of
 from finis._base.objects import Change, Object, Ref
@@ -236,6 +237,60 @@ class Client:
         except NotFound:
             return None
 
+    async def delete_and_wait(
+        self,
+        target: Object | Kind,
+        name: str | None = None,
+        *,
+        namespace: str | None = None,
+        cascade: Literal["auto", "background", "foreground", "orphan"] = "auto",
+        timeout: float | None = 300,
+        on_change: Callable[[Object], object] | None = None,
+    ) -> None:
+        """Delete an object, and return once it and, by default, its dependents are gone.
+
+        Already gone is success. `on_change` is given each state seen meanwhile. After `timeout`
+        seconds it raises `Stuck`, which says why.
+        """
+        # Imported late, like the diagnosis below: most operators never need either in memory.
+        from finis._deletion.wait import delete_and_wait
+
+        ref = self._ref(target, name, namespace)
+        await delete_and_wait(
+            self._api,
+            target if isinstance(target, Object) else ref,
+            kind=target.kind if isinstance(target, Object) else target,
+            cascade=cascade,
+            timeout=timeout,
+            on_change=on_change,
+        )
+
+    async def why(
+        self, target: Object | Kind, name: str | None = None, *, namespace: str | None = None
+    ) -> Diagnosis:
+        """What keeps an object from going, or what a delete would wait for. Changes nothing."""
+        from finis._deletion.why import diagnose
+
+        return (await diagnose(self._api, [self._ref(target, name, namespace)]))[0]
+
+    async def finalizer_owners(
+        self, pairs: Sequence[tuple[Object, str]]
+    ) -> builtins.list[FinalizerOwner]:
+        """For each object and finalizer: whose it is, and whether that controller still runs."""
+        from finis._deletion.why import finalizer_owners
+
+        return await finalizer_owners(self._api, pairs)
+
+    async def dependents(
+        self, owners: Sequence[Object]
+    ) -> tuple[builtins.list[Object], builtins.list[Unseen]]:
+        """What the garbage collector takes with these objects, and the kinds not readable."""
+        from finis._deletion.dependents import Finder
+
+        async with AsyncExitStack() as stack:
+            finder = Finder(self._api, stack)
+            return await finder.dependents(owners), sorted(finder.unseen)
+
     async def scan(
         self,
         resources: Sequence[Resource] | None = None,
@@ -268,9 +323,9 @@ class Client:
         """
         return await remove_finalizers(self._api, obj, names, if_unchanged=if_unchanged)
 
-    async def event(self, obj: Object, reason: str, message: str, *, warning: bool = False) -> None:
-        """Record an Event on an object, if the server takes it. Repeats are dropped for a while."""
-        await self._events.send(obj, reason, message, warning=warning)
+    async def event(self, obj: Object, reason: str, message: str, *, warning: bool = False) -> bool:
+        """Record an Event, if the server takes it. Returns False for a recent repeat, not sent."""
+        return await self._events.send(obj, reason, message, warning=warning)
 
     async def _place(
         self, manifest: Mapping[str, Any], namespace: str | None

@@ -25,10 +25,10 @@ class Events:
         self._api = api
         self._sent: dict[int, float] = {}
 
-    async def send(self, obj: Object, reason: str, message: str, *, warning: bool) -> None:
+    async def send(self, obj: Object, reason: str, message: str, *, warning: bool) -> bool:
         identity, now = hash((obj.uid, reason, message, warning)), time.monotonic()
         if identity in self._sent and now - self._sent[identity] < _QUIET_SECONDS:
-            return
+            return False
         self._sent.pop(identity, None)
         self._sent[identity] = now
         if len(self._sent) > _REMEMBERED:
@@ -54,3 +54,4 @@ class Events:
             await self._api.create(await self._api.resource(_EVENT), namespace, manifest)
         except Error as error:
             _log.debug("%s: the Event %s was not stored: %s", obj, reason, error)
+        return True

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from finis._base.errors import NotFound
+from finis._base.groups import is_custom
 from finis._base.objects import Change, Object
 from finis._deletion.finalizers import edit, require_uid, require_version
 from finis._kube.api import Api, Patch
@@ -51,7 +52,9 @@ class ChildWriter:
             return False
         if child.once is True:
             await self._mark(child, parent, existing)
-        elif not self._matches(existing, manifest := self._desired(child, parent, existing)):
+        elif not self._matches(
+            existing, manifest := desired(child, parent, self._controller, existing)
+        ):
             if existing.annotations.get(DIGEST_ANNOTATION) is None or whose is Standing.UNOWNED:
                 existing = await self._take_over(existing, parent)
             guard = {"uid": existing.uid, "resourceVersion": existing.resource_version}
@@ -76,14 +79,11 @@ class ChildWriter:
 
         await edit(self._api, child, patch_for)
 
-    def _desired(self, child: Child, parent: Object, existing: Object) -> Manifest:
-        return desired(child, parent, self._controller, existing)
-
     def _matches(self, existing: Object, manifest: Manifest) -> bool:
         if not covers_metadata(existing["metadata"], manifest["metadata"]):
             return False
         return self._verified.get(existing.uid) == _body_version(existing) or all(
-            covers(existing.get(key), value, omits_empty=existing.kind.built_in)
+            covers(existing.get(key), value, omits_empty=not is_custom(existing.kind))
             for key, value in manifest.items()
             if key != "metadata"
         )

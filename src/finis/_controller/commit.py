@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from finis._base.errors import ApiError, Conflict, Error, Forbidden, Invalid, NamespaceTerminating
+from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._controller.declare import as_json, waiting_for
@@ -252,7 +253,7 @@ def _place(child: Child) -> Place:
 
 def _speaks_for(obj: Object, controller: str, staged: Staged) -> bool:
     """Whether observedGeneration is ours to set, and not the word of the kind's real controller."""
-    if obj.kind.built_in:
+    if not is_custom(obj.kind):
         return False
     return staged.status is not None or not any(
         entry.get("subresource") == "status" and entry.get("manager") != controller

@@ -101,7 +101,9 @@ class Context:
         if existing is not None:
             existing = view(existing, kind)
             whose = standing(existing, self._obj.uid)
-            claimed = whose is Standing.UNOWNED and adopt and not existing.deleting and adopt(existing)
+            claimed = (
+                whose is Standing.UNOWNED and adopt and not existing.deleting and adopt(existing)
+            )
             if whose in (Standing.UNOWNED, Standing.FOREIGN) and not claimed:
                 raise not_owned(existing, self._obj)
         self._staged.children[place] = child
@@ -213,7 +215,9 @@ class Context:
         held = HOLD_FINALIZER + controller.name in target.finalizers
         recorded = target.uid in read_record(self._obj, HOLDS_ANNOTATION + controller.name)
         if target.deleting and not (held and recorded):
-            raise Blocked(f"{target} is being deleted and cannot be held: let it go, then replace it")
+            raise Blocked(
+                f"{target} is being deleted and cannot be held: let it go, then replace it"
+            )
         if not (held and recorded):
             raise Hold(target)
         self._staged.holds.add(target.uid)

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from finis._base.errors import InputError
+from finis._base.groups import is_custom
 from finis._base.kind import Crd, Kind
 
 Schema = dict[str, Any]
@@ -48,7 +49,7 @@ def plural_of(kind: Kind) -> str:
 
 def crd_for(kind: Kind) -> Schema:
     """The CRD of a custom kind. Without a spec type, any spec is kept."""
-    if kind.built_in:
+    if not is_custom(kind):
         raise InputError(f"{kind} is Kubernetes' own; a custom kind's group is a domain of yours")
     crd, plural = kind.crd or Crd(), plural_of(kind)
     spec = _schema_of(kind, kind.spec)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
+from finis._base import metrics
+from finis._base.errors import Error
 from finis._base.kind import Kind
 from finis._base.objects import Change, Object
+from finis._base.resource import Resource
 from finis._base.selectors import Selector
 from finis._controller.children import ChildWriter
 from finis._controller.controller import Controller
@@ -51,6 +54,8 @@ class Engine:
         self.orphaning: set[str] = set()
         # UIDs that have lost a child since their last pass.
         self.bereaved: set[str] = set()
+        # UIDs that were created while we ran and have yet to see a complete reconcile.
+        self.unready: set[str] = set()
         # How many passes in a row have found each UID blocked.
         self.blocked: dict[str, int] = {}
         self.metadata_watches = {
@@ -58,9 +63,15 @@ class Engine:
             for kind in (*controller.owns, *controller.reads)
         }
         self._child_watches = {
-            kind: Watch(kind, self._child_changed, selector={CONTROLLER_LABEL: self.name})
+            kind: Watch(
+                kind,
+                self._child_changed,
+                selector={CONTROLLER_LABEL: self.name},
+                belongs_to=self._parent_key,
+            )
             for kind in controller.owns
         }
+        self._resource: Resource | None = None
         self._everything: dict[Kind, Cache] = {}
         self._overtaken: dict[Key, list[Overtaken]] = {}
 
@@ -79,6 +90,7 @@ class Engine:
             rules=rules_for(controller),
             # The limit is on each handler instead, so that it can be shown on the object.
             timeout=None,
+            sharding="cache",
         )
         return [main, self.holds.loop()] if controller.reads and controller.finalizers else [main]
 
@@ -113,7 +125,14 @@ class Engine:
         self.status = StatusWriter(self.api, self.name)
         for kind in self.controller.reads:
             self.watch_everything(kind)
+        kind = self.controller.kind
+        with suppress(Error):
+            # A shard needs the kind's scope to filter children, which may be listed before it.
+            self._resource = await self.api.resource(kind)
         async with AsyncExitStack() as stack:
+            stack.enter_context(
+                metrics.terminating(self.name, tuple(self.cleanups), ctx.cache(kind).list)
+            )
             stack.callback(self._report_unfinished)
             if self.controller.lifespan:
                 await stack.enter_async_context(self.controller.lifespan(ctx.kube))
@@ -143,6 +162,8 @@ class Engine:
         if change.type != "DELETED":
             if ORPHAN in obj.finalizers and obj.deleting:
                 self.orphaning.add(obj.uid)
+            if change.type == "ADDED" and not change.listed:
+                self.unready.add(obj.uid)
             self.holds.note(obj)
             return True
         # A standby leaves this to the leader: much later, the cleanup could hit a namesake's work.
@@ -161,16 +182,25 @@ class Engine:
     def _child_changed(self, change: Change, ctx: LoopContext) -> Iterable[Key]:
         self.writer.note(change)
         self.related.note(change)
-        kind, parents = self.controller.kind, ctx.cache(self.controller.kind)
-        namespaced = parents.resource is None or parents.resource.namespaced
+        parents = ctx.cache(self.controller.kind)
         for child in filter(None, (change.object, change.old)):
-            if found := parent_of(child):
-                key = Key(kind, found[0] if namespaced else None, found[1])
+            if key := self._parent_key(child):
                 parent = parents.get(key.name, namespace=key.namespace)
-                if change.type == "DELETED" and parent and parent.uid == child.labels.get(OWNER_LABEL):
+                if (
+                    change.type == "DELETED"
+                    and parent
+                    and parent.uid == child.labels.get(OWNER_LABEL)
+                ):
                     self.bereaved.add(parent.uid)
                 if parent or key in self._overtaken:
                     yield key
+
+    def _parent_key(self, child: Object) -> Key | None:
+        kind, found = self.controller.kind, parent_of(child)
+        resource = self.ctx.cache(kind).resource or self._resource
+        if found is None or resource is None:
+            return None
+        return Key(kind, found[0] if resource.namespaced else None, found[1])
 
     def _related_changed(self, change: Change, ctx: LoopContext) -> Iterable[Key]:
         # Woken directly: even a pass's own write changes the answer that it was given.
@@ -180,6 +210,7 @@ class Engine:
     def _forget(self, obj: Object) -> None:
         self.orphaning.discard(obj.uid)
         self.bereaved.discard(obj.uid)
+        self.unready.discard(obj.uid)
         self.blocked.pop(obj.uid, None)
         self.status.forget(obj.uid)
         self.holds.note(obj, gone=True)
@@ -191,3 +222,5 @@ class Engine:
 
     def _possible_leak(self, obj: Object, why: str) -> None:
         _log.warning("%s: possible leak: uid %s %s", obj, obj.uid, why)
+        for name in self.finalizers.intersection(obj.finalizers):
+            metrics.possible_leak(self.name, name)

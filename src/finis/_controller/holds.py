@@ -59,6 +59,8 @@ class Holds:
             metadata_only=True,
             wakes=lambda change: self._finalizer in change.object.finalizers,
             lifespan=remember,
+            # Any shard may have had the last holder.
+            sharding="none",
             rules=[{"kind": kind, "verbs": ["patch"]} for kind in controller.reads],
         )
 
@@ -132,7 +134,9 @@ class Holds:
         try:
             record = read_record(holder, self._annotation)
             refs = msgspec.convert(record, dict[str, Ref])
-            return {u: Key(Kind(r.api_version, r.kind), r.namespace, r.name) for u, r in refs.items()}
+            return {
+                u: Key(Kind(r.api_version, r.kind), r.namespace, r.name) for u, r in refs.items()
+            }
         except (Blocked, InputError, msgspec.ValidationError):
             # Damaged by hand. The holder's own pass says so; meanwhile, keep what we knew of.
             return self._by_holder.get(holder.uid, {})

@@ -16,6 +16,7 @@ from finis._base.objects import Object
 from finis._controller.context import Context
 from finis._controller.needs import Interrupt
 from finis._loop.loop import Key
+from finis._loop.threads import handler_thread
 
 Handler = Callable[[Object, Context], Any]
 
@@ -65,7 +66,8 @@ class Invoker:
 
         def work() -> None:
             try:
-                outcome: tuple[Any, BaseException | None] = (call(), None)
+                with handler_thread():
+                    outcome: tuple[Any, BaseException | None] = (call(), None)
             except BaseException as error:
                 outcome = (None, error)
             with contextlib.suppress(RuntimeError):  # The process is shutting down.

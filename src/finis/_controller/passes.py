@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from datetime import datetime
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+from finis._base import metrics
 from finis._base.backoff import backoff
-from finis._base.errors import Blocked, Conflict, Error, InvalidSpec, NamespaceTerminating, Wait
+from finis._base.errors import Blocked, Conflict, Error, NamespaceTerminating, Wait
 from finis._base.objects import Object, view
 from finis._controller.commit import Again, Commit
 from finis._controller.context import Context
@@ -89,7 +91,7 @@ class Pass:
 
     async def _step(self) -> bool:
         """Take the next step. Returns whether the pass is over."""
-        subject, policy = self._subject, self._engine.policy
+        engine, subject, policy = self._engine, self._subject, self._engine.policy
         obj = subject.obj
         if obj.kind.spec and not obj.deleting and policy.matches(view(obj)):
             # Before the finalizer, so that an object that never fitted can simply be deleted.
@@ -98,7 +100,7 @@ class Pass:
         self._commit.in_scope |= not isinstance(step, Ignore)
         match step:
             case Ignore():
-                if reason_of(obj, self._engine.name):
+                if reason_of(obj, engine.name):
                     await subject.write_status(obj.status, obj.status, None)
                 return True
             case Add():
@@ -110,7 +112,10 @@ class Pass:
                 await subject.remove_finalizers(step.names, if_unchanged=True)
                 return False
             case Reconcile():
-                await self._run(self._engine.controller.reconcile, cleanup=None)
+                ended = await self._run(engine.controller.reconcile, cleanup=None)
+                if ended is _Ended.COMPLETE and obj.uid in engine.unready:
+                    engine.unready.remove(obj.uid)
+                    metrics.became_ready(engine.name, _seconds_since(obj.created))
                 return True
             case CleanUp():
                 return not await self._clean_up(step)
@@ -125,6 +130,8 @@ class Pass:
                 if await self._run(cleanup, cleanup=name) is _Ended.SHORT:
                     return False
                 self._cleaned.add(name)
+                seconds = _seconds_since(self._subject.obj.deleting)
+                metrics.cleaned_up(self._engine.name, name, seconds)
         await self._commit.remove_leftovers(step.release)
         await self._subject.remove_finalizers(step.release, if_unchanged=False)
         if step.names:
@@ -220,3 +227,7 @@ class Pass:
         if isinstance(stop, Pause) or isinstance(self._subject, Overtaken):
             return _PAUSE_SECONDS
         return None
+
+
+def _seconds_since(moment: datetime | None) -> float:
+    return time.time() - moment.timestamp() if moment else 0

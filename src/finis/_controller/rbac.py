@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from finis._base.kind import Kind
 from finis._controller.controller import Controller
 from finis._controller.jobs import JOB
 
@@ -14,7 +15,7 @@ def rules_for(controller: Controller) -> list[Mapping[str, Any]]:
     rules: list[Mapping[str, Any]] = [
         {"kind": kind, "verbs": ["patch"]},
         {"kind": kind, "subresource": "status", "verbs": ["patch"]},
-        {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
+        {"kind": Kind("v1", "Event"), "verbs": ["create"]},
     ]
     if controller.owns:
         # Clusters that enforce owner references' permissions ask this for blockOwnerDeletion.

@@ -46,7 +46,10 @@ class Related:
     def body(self, metadata: Object) -> Object | None:
         """The whole object, if the one that we have is in exactly this state."""
         kept = self._bodies.get(place_of(metadata))
-        same = kept and (kept.uid, kept.resource_version) == (metadata.uid, metadata.resource_version)
+        same = kept and (kept.uid, kept.resource_version) == (
+            metadata.uid,
+            metadata.resource_version,
+        )
         return kept if same else None
 
     def keep_body(self, obj: Object) -> None:

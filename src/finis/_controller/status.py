@@ -6,6 +6,7 @@ import logging
 from datetime import UTC, datetime
 
 from finis._base.errors import Forbidden, Invalid
+from finis._base.groups import is_custom
 from finis._base.objects import Object
 from finis._base.resource import Resource
 from finis._deletion.finalizers import edit, require_uid, require_version
@@ -82,7 +83,7 @@ class StatusWriter:
         # our condition back each time would be a fight without end.
         wiped = obj.uid in self._showing and reason_in_status(obj, self._controller) is None
         return not (
-            obj.kind.built_in
+            not is_custom(obj.kind)
             or wiped
             or self._refuses_reason
             or REASON_ANNOTATION + self._controller in obj.annotations

@@ -59,3 +59,6 @@ def is_builtin(finalizer: str) -> bool:
     uninstalled like any operator.
     """
     return finalizer in BUILTIN
+
+
+is_builtin_finalizer = is_builtin

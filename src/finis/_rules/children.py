@@ -151,7 +151,9 @@ def covers(live: Any, wanted: Any, *, omits_empty: bool = False) -> bool:
         return (
             isinstance(live, list)
             and len(live) == len(wanted)
-            and all(covers(a, b, omits_empty=omits_empty) for a, b in zip(live, wanted, strict=True))
+            and all(
+                covers(a, b, omits_empty=omits_empty) for a, b in zip(live, wanted, strict=True)
+            )
         )
     return bool(live == wanted) and isinstance(live, bool) == isinstance(wanted, bool)
 

@@ -36,7 +36,9 @@ def put_condition(status: Status, type_: str, condition: dict[str, Any] | None) 
     old, conditions = find_condition(status, type_), conditions_of(status)
     if old == condition:
         return status
-    changed = [condition if c is old else c for c in conditions] if old else [*conditions, condition]
+    changed = (
+        [condition if c is old else c for c in conditions] if old else [*conditions, condition]
+    )
     kept = [c for c in changed if c is not None]
     rest = {key: value for key, value in status.items() if key != "conditions"}
     return {**rest, "conditions": kept} if kept else rest
