@@ -70,7 +70,7 @@ class ChildWriter:
                 await self._api.delete(resource, child, propagation=propagation)
 
     async def orphan(self, child: Object) -> None:
-        """Do for a child without an owner reference what the garbage collector does for the rest."""
+        """Cut loose a child that has no owner reference for the garbage collector to strip."""
 
         def patch_for(current: Object) -> Patch | None:
             if OWNER_ANNOTATION not in current.annotations:

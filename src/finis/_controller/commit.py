@@ -138,7 +138,7 @@ class Commit:
             await self._engine.ctx.kube.event(self._subject.obj, reason, message, warning=warning)
 
     async def honour_orphaning(self) -> None:
-        """Cut loose the children that the garbage collector knows nothing of, as it does the rest."""
+        """Under orphan deletion, cut loose the children that the garbage collector cannot see."""
         engine, obj = self._engine, self._subject.obj
         orphaning = obj.uid in engine.orphaning or ORPHAN in obj.finalizers
         if orphaning and engine.policy.children in obj.finalizers:

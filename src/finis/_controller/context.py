@@ -143,7 +143,7 @@ class Context:
         self._staged.recheck = seconds if earlier is None else min(earlier, seconds)
 
     def serves(self, kind: Kind) -> bool:
-        """Whether the cluster serves a kind of `owns` or `reads`. A change runs the handler again."""
+        """Whether the cluster serves a kind of `owns` or `reads`. A change causes a pass."""
         if kind not in self._controller.owns:
             self._declared(kind, "reads")
         return self._world.namespaced(kind) is not None

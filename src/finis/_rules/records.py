@@ -1,4 +1,4 @@
-"""Small maps kept in an annotation and bound to the UID, so that a copied manifest inherits none."""
+"""Small maps in an annotation, bound to the UID, so that a copied manifest inherits none."""
 
 from __future__ import annotations
 

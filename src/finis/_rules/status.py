@@ -42,7 +42,7 @@ def _merge(base: Status, wanted: Status, stored: Status) -> Status:
 
 
 def without_dropped(value: Any, dropped: Dropped, path: Path = ()) -> Any:
-    """`value` less its nulls and what the server would drop, so that it compares with the stored."""
+    """`value` less its nulls and what the server would drop, to compare with what is stored."""
     if isinstance(value, list):
         return [without_dropped(item, dropped, (*path, None)) for item in value]
     if not isinstance(value, dict):

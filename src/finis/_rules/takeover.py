@@ -15,7 +15,7 @@ Entry = dict[str, Any]
 
 
 def take_over_fields(child: Object, parent_uid: str, manager: str) -> list[Entry] | None:
-    """The child's managedFields with its maker's fields made ours; None if there is none to take."""
+    """The child's managedFields with its maker's fields made ours; None if there are none."""
     entries: list[Entry] = copy.deepcopy(child["metadata"].get("managedFields") or [])
     main = [entry for entry in entries if not entry.get("subresource") and entry.get("fieldsV1")]
     if not main or any((e["manager"], e["operation"]) == (manager, "Apply") for e in main):
