@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import email.utils
 import json
 import logging
@@ -243,6 +244,21 @@ def test_who_refused_a_secret_is_still_named(head):
     status = {"kind": "Status", "message": f"{head}: the password hunter2 is weak"}
     error = failure("write", 400, json.dumps(status).encode(), sensitive=True)
     assert error.message == f"{head}; the rest is withheld, since it may quote the Secret"
+
+
+async def test_metadata_replies_keep_a_secrets_data_away(kube):
+    api = dataclasses.replace(kube._api, metadata_replies=True)
+    secrets = await kube.resource("secrets")
+    manifest = {"metadata": {"name": "s", "finalizers": ["a.io/b"]}, "stringData": {"k": "v"}}
+    created = await api.create(secrets, kube.namespace, manifest)
+    read = await api.get(secrets, kube.namespace, "s")
+    deleting = await api.delete(secrets, read)
+    gone = await api.patch(secrets, kube.namespace, "s", {"metadata": {"finalizers": None}})
+    assert deleting.deleting
+    for reply in (created, read, deleting, gone):
+        assert (reply.uid, "data" in reply) == (created.uid, False)
+    plain = await api.create(secrets, kube.namespace, {"metadata": {"name": "s"}})
+    assert await api.delete(secrets, plain) is None
 
 
 async def test_a_closed_client_says_so(kubeconfig):

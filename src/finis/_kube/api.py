@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import msgspec
 
 from finis._base.errors import (
     ApiError,
-    Conflict,
     Expired,
     InputError,
     NotFound,
@@ -25,28 +24,12 @@ from finis._base.objects import Object, describe, is_removed
 from finis._base.resource import Resource, url_path
 from finis._kube.discovery import Discovery
 from finis._kube.transport import JSON, Transport
+from finis._kube.writes import Observer, expected_version, leaves_doubt
+from finis._kube.writes import Patch as Patch
 
 METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
 _METADATA_LIST = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{JSON}"
 _PAGE_SIZE = "500"
-
-Patch = Mapping[str, Any] | Sequence[Mapping[str, Any]]
-
-
-class Observer(Protocol):
-    """Hears of every write, so that a cache can show it before the watch does."""
-
-    def before_write(self) -> None:
-        """Called before each attempt is sent. Raises where writing is no longer allowed."""
-
-    def wrote(self, obj: Object, *, alone: bool) -> None:
-        """`obj` is stored. With `alone`, this write is all that its resourceVersion stands for."""
-
-    def removed(self, obj: Object) -> None:
-        """`obj` is gone from the server."""
-
-    def unsure(self, resource: Resource, namespace: str | None, name: str) -> None:
-        """A write conflicted or its reply was lost, so what is cached of this may be stale."""
 
 
 class Page(NamedTuple):
@@ -77,6 +60,8 @@ class Api:
     observer: Observer | None = None
     # The options that make a suggested command reach the same cluster as the same user.
     flags: tuple[str, ...] = ()
+    # Replies about one object carry only its metadata, so that a Secret's data never arrives.
+    metadata_replies: bool = False
 
     async def resource(self, kind: Kind) -> Resource:
         """How the cluster serves exactly this version of a kind. Raises `NotServed`."""
@@ -95,7 +80,7 @@ class Api:
             resource,
             url_path(resource, namespace, name),
             what=f"get {_named(resource, namespace, name)}",
-            accept=METADATA if metadata_only else JSON,
+            accept=METADATA if metadata_only else self._accept(resource),
             repeatable=True,
         )
         return Object(resource.kind, body)
@@ -292,11 +277,12 @@ class Api:
                 url_path(resource, obj.namespace, obj.name),
                 what=f"delete {obj}",
                 body=msgspec.json.encode(options),
+                accept=self._accept(resource),
                 repeatable=True,
                 before_send=observer and observer.before_write,
             )
         except (ApiError, Unreachable) as error:
-            if observer and _leaves_doubt(error):
+            if observer and leaves_doubt(error):
                 observer.unsure(resource, obj.namespace, obj.name)
             raise
         # The reply is a Status, or the object, whether it lingers or not.
@@ -331,7 +317,7 @@ class Api:
             params["force"] = "true"
         if dry_run:
             params["dryRun"] = "All"
-        expected = _expected_version(content)
+        expected = expected_version(content)
         observer = None if dry_run else self.observer
         try:
             body = await self._send(
@@ -343,12 +329,13 @@ class Api:
                 params=params,
                 body=encoded,
                 content_type=media_type,
+                accept=self._accept(resource),
                 # A second copy of these changes nothing more: it conflicts, or says the same.
                 repeatable=dry_run or (verb != "create" and (verb == "apply" or bool(expected))),
                 before_send=observer and observer.before_write,
             )
         except (ApiError, Unreachable) as error:
-            if observer and name and _leaves_doubt(error):
+            if observer and name and leaves_doubt(error):
                 observer.unsure(resource, namespace, name)
             raise
         reply = Object(resource.kind, body)
@@ -359,6 +346,10 @@ class Api:
                 alone = verb == "create" or expected not in (None, reply.resource_version)
                 observer.wrote(reply, alone=alone)
         return reply
+
+    def _accept(self, resource: Resource) -> str:
+        # Only its spec tells whether a namespace is gone.
+        return METADATA if self.metadata_replies and resource.name != "namespaces" else JSON
 
     async def _send(
         self,
@@ -393,15 +384,3 @@ def selection(selector: str, field_selector: str) -> dict[str, str]:
 
 def _named(resource: Resource, namespace: str | None, name: str) -> str:
     return describe(resource.kind.kind, namespace if resource.namespaced else None, name)
-
-
-def _expected_version(content: Patch) -> str | None:
-    """The resourceVersion that a write is conditional on, if any."""
-    if isinstance(content, Mapping):
-        return (content.get("metadata") or {}).get("resourceVersion") or None
-    path = "/metadata/resourceVersion"
-    return next((step.get("value") for step in content if step.get("path") == path), None)
-
-
-def _leaves_doubt(error: ApiError | Unreachable) -> bool:
-    return isinstance(error, Conflict | NotFound | Unreachable) or error.code >= 500
