@@ -103,6 +103,16 @@ class Held(NamedTuple):
 HELD: list[Held] = []
 
 
+def declare(controller: str) -> None:
+    """Start a Loop's series at zero, so that their first increase shows."""
+    for result in ("success", "error", "requeue", "requeue_after"):
+        PASSES.add(controller, result, amount=0)
+    for count in (ERRORS, TIMEOUTS, STALLS):
+        count.add(controller, amount=0)
+    for count in (ADDS, RETRIES):
+        count.add(controller, controller, amount=0)
+
+
 def possible_leak(controller: str, finalizer: str) -> None:
     LEAKS.add(controller, finalizer)
 

@@ -17,7 +17,7 @@ from finis._client.client import Client
 from finis._client.connect import connect
 from finis._controller.load import loading
 from finis._controller.serve import Runnable, loops_of, serve
-from finis._loop import logs
+from finis._loop import logs, threads
 
 _log = logging.getLogger("finis")
 
@@ -81,6 +81,7 @@ def main(
     if _in_event_loop():
         raise Error("finis.run starts an event loop; inside one, use `await finis.serve(...)`")
     with _Ending() as ending, asyncio.Runner() as runner:
+        runner.get_loop().set_default_executor(threads.Executor())
         task = runner.get_loop().create_task(program())
         ending.cancel_on_signals(task)
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -11,9 +10,17 @@ from typing import Protocol, TypeAlias, TypeGuard
 from finis._base.errors import InputError
 from finis._client.client import Client
 from finis._client.connect import connect
-from finis._loop.addresses import parse_shard
+from finis._loop.addresses import (
+    as_name,
+    check_lease_duration,
+    parse_lease,
+    parse_listen,
+    parse_shard,
+)
+from finis._loop.election import Election
 from finis._loop.loop import Loop
-from finis._loop.runtime import Settings, running
+from finis._loop.process import operate
+from finis._loop.runtime import Settings
 
 
 class _Controller(Protocol):
@@ -56,13 +63,28 @@ async def serve(
     """Run controllers and loops until cancelled, for every namespace or just `namespace`.
 
     It connects as `finis.connect` does, unless it is given `kube`. On cancellation, running passes
-    get ten seconds to end; those that do not are cancelled, and keep their finalizers.
+    get a moment to end; those that do not are cancelled, and keep their finalizers.
+
+    The other options are those of `finis run`. With `lease` or `shard` it raises `finis.Error` once
+    the Lease may be lost, and ends the whole process if a handler is still running then.
     """
     loops = loops_of(controllers)
-    settings = Settings(namespace, workers, shard=parse_shard(shard) if shard else None)
+    part = None if shard is None else parse_shard(shard)
+    addresses = [listen] if isinstance(listen, str) else listen or ()
+    settings = Settings(namespace, workers, part, [parse_listen(each) for each in addresses])
+    names = [controller.name for controller in controllers]
+    if part and lease is None:
+        lease = as_name(names[0])
+    named = None if lease is None else parse_lease(lease)
+    duration = check_lease_duration(lease_duration)
     async with AsyncExitStack() as stack:
         kube = kube or await stack.enter_async_context(connect(kubeconfig, context=context))
-        async with running(kube, settings) as runtime:
-            for loop in loops:
-                runtime.start(loop)
-            await asyncio.Event().wait()
+        election = named and Election(
+            kube._api,
+            named[0] or kube.namespace,
+            named[1],
+            shard=part,
+            duration=duration,
+            controllers=names,
+        )
+        await operate(kube, loops, settings, election)

@@ -10,6 +10,11 @@ from finis._loop.shards import Shard
 _LABEL = "[a-z0-9](?:[a-z0-9-]*[a-z0-9])?"
 
 
+def as_name(text: str) -> str:
+    """A controller's name as a name for a Lease or a workload, with room for suffixes."""
+    return re.sub("[^a-z0-9]+", "-", text.lower())[:40].strip("-") or "finis"
+
+
 def parse_lease(text: str) -> tuple[str | None, str]:
     """`[NS/]NAME`."""
     match = re.fullmatch(rf"(?:({_LABEL})/)?({_LABEL}(?:\.{_LABEL})*)", text)

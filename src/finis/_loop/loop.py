@@ -60,9 +60,10 @@ class Loop:
     which to run again; it raises `Wait` for the same, and anything else to be retried with
     back-off. A pass that takes longer than `timeout` seconds is cancelled and retried.
 
-    `wakes(change)` may pass over changes to `kinds`. `lifespan(ctx)` is entered before the caches
-    fill and left after the last pass. `rules` are the RBAC rules that `handle` needs beyond
-    reading what is watched. `name` is also the field manager of its writes.
+    `wakes(change)` may pass over changes to `kinds`. `lifespan(ctx)` is entered before the first
+    pass, never on a standby, and left after the last. `rules` are the RBAC rules that
+    `handle` needs beyond reading what is watched.
+    `name` is also the field manager of its writes.
 
     `sharding` says what shards divide between them: the "passes"; those and the "cache" of
     `kinds`; or "none", so that every shard runs every key.

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import time
 from collections import deque
 
+from finis._base import metrics
 from finis._loop.loop import Key
 
 
 class Queue:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._labels = (name, name)
         self._order: deque[Key] = deque()
-        self._due: set[Key] = set()
+        # Since when each has been due.
+        self._due: dict[Key, float] = {}
         self._running: set[Key] = set()
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._idle: deque[asyncio.Future[None]] = deque()
@@ -35,7 +39,8 @@ class Queue:
                 self._timers[key] = clock.call_later(after, self.add, key, context=context)
             return
         self._drop_timer(key)
-        self._due.add(key)
+        self._due[key] = time.monotonic()
+        metrics.ADDS.add(*self._labels)
         if key not in self._running:
             self._offer(key)
 
@@ -47,7 +52,7 @@ class Queue:
         if self._closed:
             return None
         key = self._order.popleft()
-        self._due.remove(key)
+        metrics.QUEUE_TIME.observe(time.monotonic() - self._due.pop(key), *self._labels)
         self._running.add(key)
         return key
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
+from finis._base import metrics
 from finis._base.backoff import backoff
-from finis._base.errors import Conflict, Error, Wait
+from finis._base.errors import Conflict, Error, InputError, Wait
 from finis._base.objects import Change
 from finis._loop.context import LoopContext
 from finis._loop.loop import Key, Loop, Watch
@@ -30,38 +32,64 @@ class Runner:
     def __init__(self, runtime: Runtime, loop: Loop) -> None:
         self.runtime = runtime
         self.loop = loop
-        self.queue = Queue()
+        self.queue = Queue(loop.name)
         self.passes: dict[Key, Pass] = {}
         self.subscriptions = Subscriptions(self)
         self.context = LoopContext(self, runtime.client_for(loop.name))
-        self.synced = False
-        self.stopping = asyncio.Event()
         self.stopped = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._grace = 0.0
+        self._starting: asyncio.Timeout | None = None
+        self._watches = [*self._own_watches(), *loop.watches]
         self._shard = None if loop.sharding == "none" else runtime.settings.shard
         self._failures: dict[Key, int] = {}
         self._doubts: dict[Key, Doubts] = {}
         self._echoes: OrderedDict[State, Key] = OrderedDict()
+        metrics.declare(loop.name)
 
     async def run(self) -> None:
-        """Work until `stopping` is set, then give running passes a moment to end."""
-        try:
-            async with AsyncExitStack() as stack:
-                stack.callback(self.subscriptions.close)
-                stack.callback(self.queue.close)
-                watches = [*self._own_watches(), *self.loop.watches]
-                for watch in watches:
-                    self.subscriptions.add(watch)
-                if self.loop.lifespan:
-                    await stack.enter_async_context(self.loop.lifespan(self.context))
-                async with asyncio.TaskGroup() as tasks:
-                    work = tasks.create_task(self._work(watches))
-                    await self.stopping.wait()
-                    self.queue.close()
-                    if self.passes:
-                        await asyncio.wait([work], timeout=self.runtime.settings.grace)
-                    work.cancel()
-        finally:
-            self.stopped.set()
+        """Work until `stop`, then give running passes a moment to end."""
+        if self._stopping.is_set():
+            return
+        async with AsyncExitStack() as stack:
+            stack.callback(self.subscriptions.close)
+            stack.callback(self.queue.close)
+            for watch in self._watches:
+                self.subscriptions.add(watch)
+            try:
+                # `stop` makes this expire, since a lifespan may hang on its way in.
+                async with asyncio.timeout(None) as self._starting:
+                    await self.runtime.active.wait()
+                    if self.loop.lifespan:
+                        await stack.enter_async_context(self.loop.lifespan(self.context))
+            except TimeoutError:
+                if self._stopping.is_set():
+                    return
+                raise
+            finally:
+                self._starting = None
+            async with asyncio.TaskGroup() as tasks:
+                work = tasks.create_task(self._work())
+                await self._stopping.wait()
+                if self.passes:
+                    await asyncio.wait([work], timeout=self._grace)
+                work.cancel()
+
+    def stop(self, grace: float) -> None:
+        if not self._stopping.is_set():
+            self._grace = grace
+            self._stopping.set()
+            self.queue.close()
+            if self._starting:
+                self._starting.reschedule(0)
+
+    def unready(self) -> list[str]:
+        caches = ((watch.kind, self.subscriptions.find(watch)) for watch in self._watches)
+        return [
+            f"{self.loop.name}: {kind} has not been listed: {cache.trouble or 'no answer yet'}"
+            for kind, cache in caches
+            if cache and not cache.ready
+        ]
 
     def enqueue(self, key: Key, after: float = 0) -> None:
         if self._shard is None or self._shard.has(key.namespace, key.name):
@@ -97,58 +125,80 @@ class Runner:
             for kind in loop.kinds
         ]
 
-    async def _work(self, watches: list[Watch]) -> None:
-        for watch in watches:
-            await self.context.cache(watch).wait()
-        self.synced = True
+    async def _work(self) -> None:
+        for watch in self._watches:
+            if cache := self.subscriptions.find(watch):
+                await cache.wait()
+        if takeover := self.runtime.takeover:
+            async with asyncio.TaskGroup() as checks:
+                for informer in self.subscriptions.informers():
+                    checks.create_task(takeover.catch_up(informer))
+        # Not before: on a standby, the keys of objects long gone would pile up.
         self.subscriptions.open()
-        await self.runtime.active.wait()
         _log.info("%s: started", self.loop.name)
         async with asyncio.TaskGroup() as workers:
             for _ in range(self.runtime.settings.workers):
                 workers.create_task(self._worker())
 
     async def _worker(self) -> None:
+        name, election, task = self.loop.name, self.runtime.election, asyncio.current_task()
         while key := await self.queue.take():
-            running = self.passes[key] = Pass(self.loop.name, key)
+            if election and not election.leading:
+                return
+            running = self.passes[key] = Pass(name, key, self.runtime, task)
             token = current_pass.set(running)
             try:
-                after = await self._attempt(key)
+                result, after = await self._attempt(key)
             finally:
                 current_pass.reset(token)
                 del self.passes[key]
                 self.queue.done(key)
+            metrics.PASSES.add(name, result)
+            metrics.PASS_TIME.observe(time.monotonic() - running.began, name)
             self._settle(running)
             if after is not None:
+                metrics.RETRIES.add(name, name)
                 self.enqueue(key, after)
             # A pass that never waits would otherwise keep the watches from being read.
             await asyncio.sleep(0)
 
-    async def _attempt(self, key: Key) -> float | None:
-        """One pass. Returns the seconds after which the next is due, if one is."""
+    async def _attempt(self, key: Key) -> tuple[str, float | None]:
+        """One pass. Returns its result, and the seconds after which the next is due, if one is."""
+        if key in self._failures and self._has_thread(key):
+            # A pass that ran out of time was cancelled, but its thread goes on.
+            return "requeue_after", 1
         limit = asyncio.timeout(self.loop.timeout)
         try:
             async with limit:
                 await self._resolve_doubts(key)
                 self.runtime.fence()
-                after = await self.loop.handle(key, self.context)
-        except Wait as wait:
-            after = wait.seconds
+                try:
+                    after = await self.loop.handle(key, self.context)
+                except Wait as wait:
+                    after = wait.seconds
+            if not (after is None or (type(after) is not bool and isinstance(after, int | float))):
+                raise InputError(f"handle returned a {type(after).__name__}, not None or seconds")
         except asyncio.CancelledError as error:
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
             # Something that `handle` awaited was cancelled; nobody asked this worker to stop.
-            return self._failed(key, error)
+            return "error", self._failed(key, error)
         except Exception as error:
             if limit.expired():
-                return self._failed(key, Error(f"the pass took longer than {self.loop.timeout:g}s"))
-            return self._failed(key, error)
+                metrics.TIMEOUTS.add(self.loop.name)
+                late = Error(f"the pass took longer than {self.loop.timeout:g}s")
+                return "error", self._failed(key, late)
+            return "error", self._failed(key, error)
         self._failures.pop(key, None)
-        return None if after is None else float(after)
+        return "success" if after is None else "requeue_after", after
+
+    def _has_thread(self, key: Key) -> bool:
+        return any((p.loop, p.key) == (self.loop.name, key) for p in self.runtime.threads())
 
     def _failed(self, key: Key, error: BaseException) -> float:
         failures = self._failures[key] = self._failures.get(key, 0) + 1
+        metrics.ERRORS.add(self.loop.name)
         after = backoff(failures, first=0.1, most=120)
         # A conflict is an ordinary race until it keeps happening.
         level = logging.DEBUG if isinstance(error, Conflict) and failures < 5 else logging.ERROR

@@ -4,93 +4,116 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from finis._base.errors import InputError
 from finis._cache.informers import Informers
 from finis._client.client import Client
+from finis._loop import threads
+from finis._loop.election import Election
 from finis._loop.loop import Loop
 from finis._loop.runner import Runner
 from finis._loop.shards import Shard
-from finis._loop.writes import Writes
+from finis._loop.takeover import Takeover
+from finis._loop.writes import Pass, Writes, current_pass
+
+# How long running passes get to end when their loop stops.
+GRACE = 10.0
+# The same when a standby is waiting to repeat them.
+_HAND_OVER_GRACE = 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     namespace: str | None = None
     workers: int = 16
-    # How long running passes get to end when their loop stops.
-    grace: float = 10
     shard: Shard | None = None
+    listen: Sequence[tuple[str | None, int]] = ()
 
     def __post_init__(self) -> None:
         if self.workers < 1:
             raise InputError(f"workers is {self.workers}; it must be at least 1")
+        if self.namespace == "":
+            raise InputError("the namespace is empty: name one, or pass None for all of them")
 
 
 class Runtime:
-    def __init__(self, kube: Client, settings: Settings, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, kube: Client, settings: Settings, election: Election | None = None) -> None:
+        self.api = kube._api
         self.settings = settings
-        self.informers = Informers(kube._api, tasks)
+        self.election = election
+        self._tasks = asyncio.TaskGroup()
+        self.informers = Informers(self.api, self._tasks)
         self.runners: dict[str, Runner] = {}
         # Set once this process may act. Caches fill before that.
         self.active = asyncio.Event()
-        self._kube = kube
-        self._tasks = tasks
+        self.takeover: Takeover | None = None
+        self._namespace = settings.namespace or kube.namespace
         self._writes = Writes(self.informers, self.fence)
         self._closing = False
 
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Loops run inside this. On the way out they stop in good order, on cancellation too."""
+        async with self._tasks:
+            try:
+                yield
+            finally:
+                self._closing = True
+                grace = GRACE
+                if self.election:
+                    grace = _HAND_OVER_GRACE if self.election.leading else 0
+                runners = list(self.runners.values())
+                for runner in runners:
+                    runner.stop(grace)
+                for runner in runners:
+                    await runner.stopped.wait()
+
     def fence(self) -> None:
         """Called before each pass and each write. Raises once this process may no longer act."""
+        if self.election:
+            self.election.fence()
+
+    def threads(self) -> list[Pass]:
+        """The passes of this runtime that have a thread at work."""
+        return [running for running in threads.busy() if running.runtime is self]
 
     def client_for(self, name: str) -> Client:
-        api = replace(self._kube._api, field_manager=name, observer=self._writes)
-        return Client(api, self.settings.namespace or self._kube.namespace)
+        return Client(replace(self.api, field_manager=name, observer=self._writes), self._namespace)
 
     def start(self, loop: Loop) -> None:
         if loop.name in self.runners:
             raise InputError(f"two loops or controllers are named {loop.name!r}")
-        if not self._closing:
-            runner = self.runners[loop.name] = Runner(self, loop)
-            self._tasks.create_task(self._run(runner), context=contextvars.Context())
+        if self._closing:
+            return
+        runner = Runner(self, loop)
+        task = self._tasks.create_task(runner.run(), context=contextvars.Context())
+        self.runners[loop.name] = runner
+
+        # Not a `finally`: a task that is cancelled before its first step runs none.
+        def ended(_: object) -> None:
+            del self.runners[loop.name]
+            runner.stopped.set()
+
+        task.add_done_callback(ended)
 
     async def stop(self, loop: Loop) -> None:
-        runner = self.runners.get(loop.name)
+        runner, asking = self.runners.get(loop.name), current_pass.get()
         if runner and runner.loop is loop:
-            runner.stopping.set()
-            await runner.stopped.wait()
+            runner.stop(GRACE)
+            # A Loop that stops itself cannot wait for its own pass to end.
+            if not (asking and asking.loop == loop.name):
+                await runner.stopped.wait()
 
-    async def close(self) -> None:
-        self._closing = True
-        runners = list(self.runners.values())
-        for runner in runners:
-            runner.stopping.set()
-        for runner in runners:
-            await runner.stopped.wait()
-
-    async def _run(self, runner: Runner) -> None:
-        try:
-            await runner.run()
-        finally:
-            del self.runners[runner.loop.name]
-
-
-@asynccontextmanager
-async def running(kube: Client, settings: Settings) -> AsyncIterator[Runtime]:
-    """A runtime that stops its loops in good order on the way out, on cancellation too."""
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            runtime = Runtime(kube, settings, tasks)
-            runtime.active.set()
-            try:
-                yield runtime
-            finally:
-                await runtime.close()
-    except BaseExceptionGroup as group:
-        # One cause, such as a failed lifespan, is raised as itself so that callers can catch it.
-        cause: BaseException = group
-        while isinstance(cause, BaseExceptionGroup) and len(cause.exceptions) == 1:
-            cause = cause.exceptions[0]
-        raise cause from cause.__cause__
+    def unready(self, loop: Loop) -> list[str]:
+        """Why the Loop could not work now if it held the Lease; nothing if it could."""
+        if self._closing:
+            return [f"{loop.name}: stopping"]
+        if self.election and self.election.trouble:
+            return [f"{loop.name}: {self.election.trouble}"]
+        runner = self.runners.get(loop.name)
+        if runner is None:
+            return [] if self.active.is_set() else [f"{loop.name}: starting"]
+        return runner.unready()

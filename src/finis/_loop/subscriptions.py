@@ -32,6 +32,9 @@ class Subscriptions:
         # `to_keys` may read any of the Loop's caches, so changes are ignored until all are ready.
         self._open = False
 
+    def informers(self) -> list[Informer]:
+        return [found.informer for found in self._by_watch.values()]
+
     def find(self, watched: Kind | Watch) -> Cache | None:
         if isinstance(watched, Watch):
             found = self._by_watch.get(watched)
@@ -77,7 +80,9 @@ class Subscriptions:
         """Start mapping changes to keys, beginning with all that the caches hold."""
         self._open = True
         for watch in list(self._by_watch):
-            self._replay(watch)
+            # An earlier watch's `to_keys` may have dropped it.
+            if watch in self._by_watch:
+                self._replay(watch)
 
     def _replay(self, watch: Watch) -> None:
         for obj in list(self._by_watch[watch].informer.store.all()):

@@ -1,21 +1,43 @@
-"""The handlers that run in threads. Cancelling a pass does not stop one, so the Lease asks here."""
+"""The handlers that run in threads. Cancelling a pass does not stop one, so others ask here."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
 
 from finis._loop.writes import Pass, current_pass
 
-busy: dict[int, Pass | None] = {}
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_busy: dict[object, Pass] = {}
+
+
+def busy() -> list[Pass]:
+    """The passes, running or ended, that have a thread at work."""
+    return list(_busy.values())
 
 
 @contextmanager
 def handler_thread() -> Iterator[None]:
     """Enter this in the thread, around the author's function."""
-    busy[threading.get_ident()] = current_pass.get()
+    token = object()
+    if running := current_pass.get():
+        _busy[token] = running
     try:
         yield
     finally:
-        del busy[threading.get_ident()]
+        _busy.pop(token, None)
+
+
+class Executor(ThreadPoolExecutor):
+    """As an event loop's default, it counts a pass's `asyncio.to_thread` calls too."""
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future = super().submit(fn, *args, **kwargs)
+        if running := current_pass.get():
+            _busy[future] = running
+            future.add_done_callback(_busy.pop)
+        return future

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -23,6 +24,9 @@ class Pass:
 
     loop: str
     key: Key
+    runtime: object = None
+    task: object = None
+    began: float = field(default_factory=time.monotonic)
     written: set[State] = field(default_factory=set)
     # An echo can come before the write's reply, so these are judged when the pass ends.
     woken_by: set[State] = field(default_factory=set)

@@ -1,0 +1,106 @@
+"""Leases as records: their names, and whether someone holds them."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import Collection
+from datetime import datetime
+from typing import NamedTuple
+
+from finis._base.errors import Forbidden
+from finis._base.kind import Kind
+from finis._base.objects import Object
+from finis._base.resource import Resource
+from finis._kube.api import Api
+from finis._loop.addresses import parse_lease
+from finis._loop.shards import Shard
+from finis.names import RUNS_ANNOTATION
+
+# Spelled out, so that an election never waits for discovery behind other requests.
+LEASES = Resource(Kind("coordination.k8s.io/v1", "Lease"), "leases", namespaced=True)
+
+
+def clock() -> float:
+    """Seconds that never go back and, where the system can tell, go on while it is suspended."""
+    if hasattr(time, "CLOCK_BOOTTIME"):
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.monotonic()
+
+
+def lease_name(name: str, shard: Shard | None) -> str:
+    return f"{name}-{shard.number}-of-{shard.total}" if shard and shard.total > 1 else name
+
+
+def shards_of(name: str, lease: Object) -> int | None:
+    """How many shards the holder of `lease` believes in, if it is one of the Leases of `name`."""
+    match = re.fullmatch(rf"{re.escape(name)}(?:-[0-9]+-of-([0-9]+))?", lease.name)
+    return int(match[1] or 1) if match else None
+
+
+def holder_of(lease: Object) -> str:
+    return lease.spec.get("holderIdentity") or ""
+
+
+def overdue(lease: Object, server_now: datetime) -> float:
+    """Seconds since the Lease ran out, by the server's clock; negative while it lasts."""
+    spec = lease.spec
+    # The server stamps these, whereas renewTime is by the holder's clock.
+    stamps = [entry.get("time") for entry in lease["metadata"].get("managedFields") or ()]
+    written = max(filter(None, stamps), default=None) or spec.get("renewTime")
+    since = datetime.fromisoformat(written) if written else lease.created or server_now
+    return (server_now - since).total_seconds() - int(spec.get("leaseDurationSeconds") or 0)
+
+
+class _Sighting(NamedTuple):
+    record: object
+    holder: str
+    lasts: float
+    expires: float
+
+
+class Sightings:
+    """Judges a Lease as client-go does: it has run out once it stays unchanged for its duration.
+
+    No time that another machine wrote is compared with ours, so clocks may differ by any amount.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[str, _Sighting] = {}
+
+    def see(self, name: str, lease: Object | None) -> tuple[str, float]:
+        """Its holder, and the seconds for which that must still be taken to act."""
+        last = self._last.get(name)
+        if lease is not None:
+            record, holder = lease.spec, holder_of(lease)
+            lasts = float(record.get("leaseDurationSeconds") or 0) if holder else 0
+        elif last:
+            # Deleting a Lease does not stop its holder, who has yet to notice.
+            record, holder, lasts = None, last.holder, last.lasts
+        else:
+            return "", 0
+        if last is None or last.record != record:
+            last = self._last[name] = _Sighting(record, holder, lasts, clock() + lasts)
+        return holder, max(last.expires - clock(), 0)
+
+
+async def holders(api: Api, controllers: Collection[str], lease: str | None = None) -> list[str]:
+    """A sentence for each held Lease whose holder runs one of these, or that is named `lease`."""
+    namespace, name = parse_lease(lease) if lease else (None, "")
+    try:
+        leases = await api.list(LEASES, None)
+    except Forbidden:
+        if namespace is None:
+            raise
+        leases = await api.list(LEASES, namespace)
+    now = api.transport.server_now()
+
+    def concerns(found: Object) -> bool:
+        runs = found.annotations.get(RUNS_ANNOTATION, "")
+        named = name and namespace in (None, found.namespace) and shards_of(name, found)
+        return bool(named) or any(json.dumps(each) in runs for each in controllers)
+
+    # The server's stamps and its Date header are whole seconds.
+    live = [x for x in leases if concerns(x) and holder_of(x) and overdue(x, now) < 1]
+    return [f"{found} is held by {holder_of(found)}" for found in live]

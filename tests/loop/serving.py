@@ -1,0 +1,20 @@
+"""Run Loops inside a test's own event loop."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import finis
+
+
+@asynccontextmanager
+async def serving(kube, *loops, **options):
+    """Serve in the client's namespace until the block ends. A failure fails the test."""
+    async with asyncio.TaskGroup() as tasks:
+        task = tasks.create_task(finis.serve(*loops, kube=kube, namespace=kube.namespace, **options))
+        yield task
+        task.cancel()
+
+
+def config_map(name, data=None, **labels):
+    metadata = {"name": name, "labels": labels}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
