@@ -10,7 +10,9 @@ import finis
 async def serving(kube, *loops, **options):
     """Serve in the client's namespace until the block ends. A failure fails the test."""
     async with asyncio.TaskGroup() as tasks:
-        task = tasks.create_task(finis.serve(*loops, kube=kube, namespace=kube.namespace, **options))
+        task = tasks.create_task(
+            finis.serve(*loops, kube=kube, namespace=kube.namespace, **options)
+        )
         yield task
         task.cancel()
 

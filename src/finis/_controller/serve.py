@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from typing import Protocol, TypeAlias, TypeGuard
+from typing import TypeAlias, TypeGuard
 
 from finis._base.errors import InputError
 from finis._client.client import Client
 from finis._client.connect import connect
+from finis._controller.controller import Controller
 from finis._loop.addresses import (
     as_name,
     check_lease_duration,
@@ -22,19 +23,11 @@ from finis._loop.loop import Loop
 from finis._loop.process import operate
 from finis._loop.runtime import Settings
 
-
-class _Controller(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def loops(self) -> list[Loop]: ...
-
-
-Runnable: TypeAlias = _Controller | Loop
+Runnable: TypeAlias = Controller | Loop
 
 
 def is_runnable(value: object) -> TypeGuard[Runnable]:
-    return isinstance(value, Loop) or hasattr(type(value), "loops")
+    return isinstance(value, Controller | Loop)
 
 
 def loops_of(controllers: Sequence[Runnable]) -> list[Loop]:

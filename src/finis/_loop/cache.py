@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Generic
 
 from finis._base.errors import Error, Wait
@@ -63,7 +63,17 @@ class Cache(Generic[Spec]):
 
     def owned_by(self, uid: str) -> builtins.list[Object[Spec]]:
         """Objects that name this UID in an owner reference, or in finis's owner label."""
-        return self._views(self._store().by(_owners, uid))
+        return self.by(_owners, uid)
+
+    def by(
+        self, indexer: Callable[[Object], Iterable[str]], value: str
+    ) -> builtins.list[Object[Spec]]:
+        """Objects for which `indexer(obj)` includes `value`, in order of name.
+
+        The index is built on first use and then kept current, so pass the same function each time.
+        It must not raise, and should read metadata alone: a body that it reads stays decoded.
+        """
+        return self._views(self._store().by(indexer, value))
 
     def _views(self, objects: Iterable[Object]) -> builtins.list[Object[Spec]]:
         ordered = sorted(objects, key=lambda obj: (obj.namespace or "", obj.name))

@@ -63,7 +63,8 @@ class Loop:
     `wakes(change)` may pass over changes to `kinds`. `lifespan(ctx)` is entered before the first
     pass, never on a standby, and left after the last. `rules` are the RBAC rules that
     `handle` needs beyond reading what is watched.
-    `name` is also the field manager of its writes.
+    `backoff` is the first and the longest pause after a failure, in seconds. Its writes carry
+    `field_manager`, by default its name.
 
     `sharding` says what shards divide between them: the "passes"; those and the "cache" of
     `kinds`; or "none", so that every shard runs every key.
@@ -80,6 +81,8 @@ class Loop:
     lifespan: Callable[[LoopContext], AbstractAsyncContextManager[object]] | None = None
     rules: Sequence[Mapping[str, Any]] = ()
     timeout: float | None = 600
+    backoff: tuple[float, float] = (0.1, 120)
+    field_manager: str | None = None
     sharding: Literal["passes", "cache", "none"] = "passes"
 
     def __post_init__(self) -> None:
@@ -89,7 +92,12 @@ class Loop:
             raise InputError(
                 f"{self.name}: sharding is {self.sharding!r}; use passes, cache or none"
             )
+        if not 0 < self.backoff[0] <= self.backoff[1]:
+            raise InputError(f"{self.name}: backoff is (first, longest), both above 0 seconds")
         kinds = (self.kinds,) if isinstance(self.kinds, Kind) else tuple(self.kinds)
+        for field, items, wanted in (("kinds", kinds, Kind), ("watches", self.watches, Watch)):
+            if not (isinstance(items, Sequence) and all(isinstance(x, wanted) for x in items)):
+                raise InputError(f"{self.name}: {field} takes a list of finis.{wanted.__name__}")
         object.__setattr__(self, "kinds", kinds)
         object.__setattr__(self, "watches", tuple(self.watches))
         str(Selector(self.selector))

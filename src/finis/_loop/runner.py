@@ -35,7 +35,7 @@ class Runner:
         self.queue = Queue(loop.name)
         self.passes: dict[Key, Pass] = {}
         self.subscriptions = Subscriptions(self)
-        self.context = LoopContext(self, runtime.client_for(loop.name))
+        self.context = LoopContext(self, runtime.client_for(loop.field_manager or loop.name))
         self.stopped = asyncio.Event()
         self._stopping = asyncio.Event()
         self._grace = 0.0
@@ -199,7 +199,8 @@ class Runner:
     def _failed(self, key: Key, error: BaseException) -> float:
         failures = self._failures[key] = self._failures.get(key, 0) + 1
         metrics.ERRORS.add(self.loop.name)
-        after = backoff(failures, first=0.1, most=120)
+        first, most = self.loop.backoff
+        after = backoff(failures, first=first, most=most)
         # A conflict is an ordinary race until it keeps happening.
         level = logging.DEBUG if isinstance(error, Conflict) and failures < 5 else logging.ERROR
         # Our own errors say all that there is to say; for others the traceback shows where.
