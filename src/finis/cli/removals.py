@@ -1,0 +1,173 @@
+"""How `sweep`, `restore` and `retire` show a plan, ask, and say what came of it."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from finis._base.objects import Ref
+from finis._client.client import Client
+from finis.cli import errors, output
+from finis.cli.output import Part, count
+from finis.controllers.sweep import Outcome, Plan, carry_out
+
+# Of objects that share one fate; --dry-run lists them all.
+_SHOWN = 10
+
+
+async def review(
+    kube: Client, plan: Plan, *, dry_run: bool, yes: bool, as_json: bool, journal: str | None
+) -> None:
+    """Show the plan, ask, carry it out and report. Exits with 1 if any of it failed."""
+    show_plan(plan, as_json=as_json, whole=dry_run)
+    if dry_run or not plan.removals:
+        outcome = Outcome({each.object.ref: each.finalizers for each in plan.removals})
+    else:
+        output.confirm("Remove them?", yes=yes)
+        with Progress(len(plan.removals)).shown() as progress:
+            outcome = await carry_out(kube, plan, journal=journal, progress=progress)
+        if not as_json:
+            _show_swept(plan, outcome)
+    if as_json:
+        output.print_json(to_json(outcome, plan))
+    # A kind that was asked for by name is part of the job; any other is only worth a warning.
+    asked = {(await kube.resource(kind)).name for kind in plan.sweep.kinds or ()}
+    if outcome.failed or any(entry.resource in asked for entry in plan.unseen):
+        raise click.exceptions.Exit(errors.FAILED)
+
+
+def show_plan(plan: Plan, *, as_json: bool, whole: bool) -> None:
+    line = output.note if as_json else output.say
+    groups: dict[tuple[str, ...], list[Sequence[Part]]] = {}
+    doomed = {obj.uid for obj in plan.cascades}
+    # What cannot be undone comes first, so that a shortened list never hides it.
+    for removal in sorted(plan.removals, key=lambda r: (not r.vanishes, not r.object.deleting)):
+        obj, names = removal
+        row: list[Part] = [str(obj)]
+        if removal.vanishes or obj.uid in doomed:
+            row.append(("  will vanish; cannot be undone", "red"))
+        elif obj.deleting:
+            others = ", ".join(name for name in obj.finalizers if name not in names)
+            row.append((f"  terminating, still held by {others}; cannot be undone", "yellow"))
+        groups.setdefault(tuple(sorted(names)), []).append(row)
+    for names, rows in groups.items():
+        line("Remove ", (", ".join(names), "bold"), f" from {count(len(rows), 'object')}:")
+        for parts in listing(rows, whole=whole):
+            line(*parts)
+    if plan.cascades:
+        line(f"The garbage collector then deletes {count(len(plan.cascades), 'dependent')}:")
+        for parts in listing([[str(obj)] for obj in plan.cascades], whole=whole):
+            line(*parts)
+    if final := sum(bool(obj.deleting) or obj.uid in doomed for obj, _ in plan.removals):
+        line(
+            (f"For {count(final, 'object')} this cannot be undone", "bold"),
+            ": what the finalizer would have cleaned up stays behind.",
+        )
+    if not plan.removals:
+        line("Nothing to remove: no object that was looked at holds such a finalizer.")
+    output.warn_unseen(plan.unseen)
+    for warning in plan.warnings:
+        output.warn(warning)
+
+
+def listing(rows: Sequence[Sequence[Part]], *, whole: bool) -> Iterator[Sequence[Part]]:
+    shown = rows if whole or len(rows) <= _SHOWN + 1 else rows[:_SHOWN]
+    for row in shown:
+        yield ["  ", *row]
+    if len(shown) < len(rows):
+        yield [(f"  and {len(rows) - len(shown):,} more (--dry-run lists all)", "dim")]
+
+
+def show_failures(failed: Mapping[Ref, str]) -> None:
+    for ref in _ordered(failed):
+        reason = failed[ref]
+        output.complain("error", reason if str(ref) in reason else f"{ref}: {reason}")
+
+
+def to_json(outcome: Outcome, plan: Plan | None = None) -> dict[str, Any]:
+    changed = outcome.changed
+    removals = [each for each in plan.removals if each.object.ref in changed] if plan else []
+    return {
+        "changed": [
+            {"object": ref.to_json(), "finalizers": list(changed[ref])} for ref in _ordered(changed)
+        ],
+        "vanishes": [each.object.ref.to_json() for each in removals if each.vanishes],
+        "cascades": [obj.ref.to_json() for obj in plan.cascades] if plan else [],
+        "failed": [
+            {"object": ref.to_json(), "reason": outcome.failed[ref]}
+            for ref in _ordered(outcome.failed)
+        ],
+        "unseen": [entry.to_json() for entry in plan.unseen] if plan else [],
+        "warnings": [*(plan.warnings if plan else ()), *outcome.warnings],
+        "journal": outcome.journal and str(outcome.journal),
+    }
+
+
+class Progress:
+    """A counter on a terminal, and a last word on what was done if the work is cut short."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._outcome: Outcome | None = None
+        self._fancy = output.is_fancy(stderr=True)
+        self._drawn = 0.0
+
+    def __call__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        if self._fancy and time.monotonic() - self._drawn > 0.1:
+            self._drawn = time.monotonic()
+            click.echo(f"\r{self._settled(outcome):,} of {self._total:,} ", nl=False, err=True)
+
+    @contextmanager
+    def shown(self) -> Iterator[Progress]:
+        finished = False
+        try:
+            yield self
+            finished = True
+        finally:
+            if self._drawn:
+                click.echo("\r\x1b[K", nl=False, err=True)
+            if not finished and (outcome := self._outcome):
+                output.note(
+                    f"Changed {count(len(outcome.changed), 'object')}; {len(outcome.failed):,} "
+                    f"failed and {self._total - self._settled(outcome):,} remain, of which those "
+                    "under way may have changed too."
+                )
+                output.note(f"The journal covers every change: {outcome.journal}")
+
+    @staticmethod
+    def _settled(outcome: Outcome) -> int:
+        return len(outcome.changed) + len(outcome.failed) + len(outcome.unchanged)
+
+
+def _show_swept(plan: Plan, outcome: Outcome) -> None:
+    show_failures(outcome.failed)
+    removed = count(sum(map(len, outcome.changed.values())), "finalizer")
+    summary = f"Removed {removed} from {count(len(outcome.changed), 'object')}"
+    if outcome.unchanged:
+        summary += f"; {len(outcome.unchanged):,} had nothing stale any more"
+    if outcome.failed:
+        summary += f"; {len(outcome.failed):,} failed"
+    output.say(f"{summary}.")
+    if any(not obj.deleting and obj.ref in outcome.changed for obj, _ in plan.removals):
+        output.say("To undo: ", (shlex.join(_restore_command(str(outcome.journal))), "bold"))
+    elif outcome.changed:
+        output.say(f"The objects as they were are in {outcome.journal}")
+
+
+def _restore_command(journal: str) -> list[str]:
+    command = ["finis", "restore", journal]
+    given = click.get_current_context().params
+    for name in ("kubeconfig", "context"):
+        if given.get(name):
+            command += [f"--{name}", given[name]]
+    return command
+
+
+def _ordered(refs: Iterable[Ref]) -> list[Ref]:
+    return sorted(refs, key=lambda ref: (ref.kind, ref.namespace or "", ref.name))

@@ -1,0 +1,207 @@
+"""The record of a sweep: JSON Lines, each on disk before its change is made.
+
+This is stored data. docs/sweep.md describes the format, and every version stays readable.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import secrets
+import stat
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+
+import finis
+from finis.controllers.sweep._batch import Batched
+
+Location: TypeAlias = str | os.PathLike[str]
+
+VERSION = 1
+_FORMAT = "finis-journal"
+_START = f'{{"format":"{_FORMAT}"'
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Ref(msgspec.Struct, rename="camel"):
+    api_version: str
+    kind: str
+    namespace: str | None
+    name: str
+    uid: str
+
+
+class _Entry(msgspec.Struct):
+    object: _Ref
+    finalizers: list[str]
+
+
+class Journal(AbstractContextManager["Journal"]):
+    """Appends to `path`, or to a new file under $XDG_STATE_HOME/finis."""
+
+    def __init__(self, path: Location | None) -> None:
+        self.path = _new_path() if path is None else Path(path).absolute()
+        self._sync = Batched(self._flush)
+        self._lost: OSError | None = None
+        self._torn = False
+        try:
+            if path is None:
+                _make_directory(self.path.parent)
+            self._file = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        try:
+            self._take_over()
+        except BaseException:
+            os.close(self._file)
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._file)
+
+    async def record(self, obj: finis.Object, finalizers: Sequence[str]) -> None:
+        """Return once the coming removal, and the object as it is, would survive a power cut."""
+        entry = {
+            "format": _FORMAT,
+            "version": VERSION,
+            "time": datetime.now(UTC),
+            "object": obj.ref.to_json(),
+            "finalizers": finalizers,
+            "before": _state(obj),
+        }
+        # A line that was cut short must not swallow the next one.
+        line = b"\n" * self._torn + msgspec.json.encode(entry) + b"\n"
+        try:
+            self._torn = True
+            while line:
+                line = line[os.write(self._file, line) :]
+            self._torn = False
+            await self._sync()
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    async def _flush(self) -> None:
+        # The kernel reports lost pages once: a second fsync would succeed without them.
+        if self._lost:
+            raise self._lost
+        try:
+            await asyncio.to_thread(os.fsync, self._file)
+        except OSError as error:
+            self._lost = error
+            raise
+
+    def _take_over(self) -> None:
+        try:
+            status = os.fstat(self._file)
+            if not stat.S_ISREG(status.st_mode):
+                raise finis.InputError(f"the journal {self.path} must be a regular file")
+            if status.st_size:
+                read(self.path)  # Refuses another kind of file, and a newer format.
+            self._torn = status.st_size > 0 and os.pread(self._file, 1, status.st_size - 1) != b"\n"
+            if status.st_mode & 0o077:
+                os.fchmod(self._file, 0o600)
+            _sync_directory(self.path.parent)
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def _unwritable(self, error: OSError) -> finis.Error:
+        return finis.Error(
+            f"cannot write the journal {self.path}: {error.strerror}; "
+            "nothing is removed without one, and --journal names another file"
+        )
+
+
+def read(path: Location) -> tuple[dict[finis.Ref, list[str]], list[int]]:
+    """The finalizers taken from each object, and the numbers of the lines that were cut short."""
+    removed: dict[finis.Ref, list[str]] = {}
+    torn: list[int] = []
+    try:
+        with Path(path).open(encoding="utf-8-sig", errors="replace", newline="\n") as lines:
+            for number, line in enumerate(lines, 1):
+                # A power cut can leave zeros where the end of a file should be.
+                if not (line := line.strip(" \t\r\n\0")):
+                    continue
+                if entry := _parse(line, f"{path}, line {number}"):
+                    names = removed.setdefault(
+                        finis.Ref(*msgspec.structs.astuple(entry.object)), []
+                    )
+                    names += [name for name in entry.finalizers if name not in names]
+                else:
+                    torn.append(number)
+    except OSError as error:
+        raise finis.InputError(f"cannot read the journal {path}: {error.strerror}") from None
+    return removed, torn
+
+
+def _parse(line: str, where: str) -> _Entry | None:
+    try:
+        header = msgspec.json.decode(line, type=_Header)
+    except msgspec.DecodeError as error:
+        if line[: len(_START)] == _START[: len(line)] and len(line) > 1:
+            if isinstance(error, msgspec.ValidationError):
+                raise finis.InputError(f"{where} is damaged: {error}") from None
+            return None
+        header = None
+    if header is None or header.format != _FORMAT:
+        if line == "{":  # Cut after one byte, or a JSON document, which the next line shows.
+            return None
+        raise finis.InputError(
+            f"{where} is not from a journal of finis, which is UTF-8 with one JSON entry a line"
+        )
+    if not 1 <= header.version <= VERSION:
+        raise finis.InputError(
+            f"{where} is in journal format version {header.version}, and finis "
+            f"{finis.__version__} reads up to version {VERSION}: use a newer finis"
+        )
+    try:
+        return msgspec.json.decode(line, type=_Entry)
+    except msgspec.ValidationError as error:
+        raise finis.InputError(f"{where} is damaged: {error}") from None
+
+
+def is_secret(kind: finis.Kind) -> bool:
+    return (kind.group, kind.kind) == ("", "Secret")
+
+
+def _state(obj: finis.Object) -> dict[str, Any]:
+    if not is_secret(obj.kind):
+        return obj.to_dict()
+    # Not even annotations: `kubectl apply` copies the data into one.
+    metadata = {"name": obj.name, "namespace": obj.namespace, "uid": obj.uid}
+    return {
+        "apiVersion": obj.kind.api_version,
+        "kind": obj.kind.kind,
+        "metadata": {**metadata, "labels": dict(obj.labels), "finalizers": obj.finalizers},
+    }
+
+
+def _new_path() -> Path:
+    home = Path(os.environ.get("XDG_STATE_HOME", ""))
+    if not home.is_absolute():
+        home = Path.home() / ".local" / "state"
+    return home / "finis" / f"sweep-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}.jsonl"
+
+
+def _make_directory(directory: Path) -> None:
+    if not directory.is_dir():
+        _make_directory(directory.parent)
+        directory.mkdir(0o700, exist_ok=True)
+        _sync_directory(directory.parent)
+
+
+def _sync_directory(directory: Path) -> None:
+    """A new file's lines are only as durable as its name."""
+    handle = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)

@@ -1,0 +1,186 @@
+"""A sweep in two steps: finding out what it would do, and doing just that."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import finis
+from finis.controllers.sweep._journal import Journal, Location, is_secret
+from finis.controllers.sweep._outcome import Outcome, work_through
+from finis.controllers.sweep._remover import Remover
+from finis.controllers.sweep._rule import Sweep, protection, read_in_use, spare
+
+_Group: TypeAlias = tuple[finis.Kind, str | None]
+
+# How many objects of a kind are asked about each finalizer's owner.
+_OWNER_SAMPLE = 3
+# One list replaces a GET for each object where it pays, and is small enough to hold and use up.
+_LIST_SIZES = range(16, 1001)
+
+
+class Removal(NamedTuple):
+    """The finalizers that one object, known by its metadata, is to lose."""
+
+    object: finis.Object
+    finalizers: tuple[str, ...]
+
+    @property
+    def vanishes(self) -> bool:
+        """Whether the object is being deleted, and nothing else holds it."""
+        return bool(self.object.deleting) and set(self.object.finalizers) <= set(self.finalizers)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `carry_out` would do. `cascades` are the dependents of the objects that vanish."""
+
+    sweep: Sweep
+    removals: Sequence[Removal]
+    cascades: Sequence[finis.Object] = ()
+    unseen: Sequence[finis.Unseen] = ()
+    warnings: Sequence[str] = ()
+    _scanned: Mapping[_Group, int] = field(default_factory=dict, repr=False)
+
+
+async def plan(
+    kube: finis.Client,
+    sweep: Sweep,
+    *,
+    namespace: str | None = None,
+    all_namespaces: bool = False,
+    objects: Iterable[finis.Object] = (),
+) -> Plan:
+    """Find the stale finalizers, on `sweep.kinds` and on `objects`. It changes nothing.
+
+    Raises `Refused` if one of them is protected.
+    """
+    scanned: Counter[_Group] = Counter()
+
+    def wanted(obj: finis.Object) -> bool:
+        scanned[obj.kind, obj.namespace] += 1
+        return bool(sweep.stale(obj))
+
+    found, unseen = await kube.scan(
+        None if sweep.kinds is None else [await kube.resource(kind) for kind in sweep.kinds],
+        namespace=namespace,
+        all_namespaces=all_namespaces,
+        selector=sweep.selector,
+        keep=wanted,
+    )
+    # After the objects: whatever put a finalizer on one of them is then in the list.
+    in_use = await read_in_use(sweep, kube)
+    removals = [
+        Removal(obj, names)
+        for obj in sorted({obj.uid: obj for obj in (*found, *objects)}.values(), key=_order)
+        if (names := spare(sweep, sweep.stale(obj), in_use))
+    ]
+    if reason := protection(sweep, (name for each in removals for name in each.finalizers)):
+        raise finis.Refused(reason)
+    cascades, hidden = await kube.dependents([each.object for each in removals if each.vanishes])
+    warnings = await _live_owners(kube, removals)
+    unseen = sorted({entry.resource: entry for entry in (*hidden, *unseen)}.values())
+    return Plan(sweep, removals, cascades, unseen, warnings, scanned)
+
+
+async def carry_out(
+    kube: finis.Client,
+    plan: Plan,
+    *,
+    journal: Location | None = None,
+    progress: Callable[[Outcome], None] | None = None,
+) -> Outcome:
+    """Remove what the plan names, where it is still stale, recording each change first.
+
+    `journal` is a file to append to; by default, a new one under $XDG_STATE_HOME/finis.
+    `progress` is given the outcome so far, at the start and after each object.
+    """
+    outcome = Outcome()
+    if not plan.removals:
+        return outcome
+    removals = {each.object.ref: each for each in plan.removals}
+    with Journal(journal) as opened:
+        outcome.journal = opened.path
+        remover = Remover(kube, plan.sweep, opened)
+        bodies = _Bodies(kube, plan)
+
+        async def change(ref: finis.Ref) -> Sequence[str]:
+            planned, names = removals[ref]
+            obj = await bodies.take(planned) or await remover.read(planned)
+            if obj is None:
+                return ()
+            if obj.deleting and not planned.deleting and set(names) & set(obj.finalizers):
+                raise finis.Refused(
+                    "its deletion began after the plan was made, so the removal could not be "
+                    "undone: run the command again"
+                )
+            return await remover.remove(obj, names)
+
+        # Live objects first: what vanishes may start their deletion.
+        for deleting in (False, True):
+            refs = [ref for ref, each in removals.items() if bool(each.object.deleting) == deleting]
+            await work_through(refs, change, outcome, progress)
+    return outcome
+
+
+class _Bodies:
+    """Whole objects for the journal, from one list where most of a namespace's are wanted."""
+
+    def __init__(self, kube: finis.Client, plan: Plan) -> None:
+        self._kube = kube
+        self._selector = plan.sweep.selector
+        self._wanted = {each.object.uid for each in plan.removals}
+        counts = Counter((each.object.kind, each.object.namespace) for each in plan.removals)
+        self._due = {
+            group
+            for group, size in plan._scanned.items()
+            if size in _LIST_SIZES and counts[group] * 4 >= size and not is_secret(group[0])
+        }
+        self._listed: dict[str, finis.Object] = {}
+        self._lock = asyncio.Lock()
+
+    async def take(self, obj: finis.Object) -> finis.Object | None:
+        async with self._lock:
+            if (obj.kind, obj.namespace) in self._due:
+                self._due.remove((obj.kind, obj.namespace))
+                # The GET that follows tells each object's own reason.
+                with suppress(finis.Error):
+                    listed = await self._kube.list(
+                        obj.kind, namespace=obj.namespace, selector=self._selector
+                    )
+                    self._listed |= {each.uid: each for each in listed if each.uid in self._wanted}
+        return self._listed.pop(obj.uid, None)
+
+
+async def _live_owners(kube: finis.Client, removals: Sequence[Removal]) -> list[str]:
+    asked: Counter[tuple[finis.Kind, str]] = Counter()
+    pairs = []
+    for obj, names in removals:
+        for name in names:
+            asked[obj.kind, name] += 1
+            if asked[obj.kind, name] <= _OWNER_SAMPLE:
+                pairs.append((obj, name))
+    owners = await kube.finalizer_owners(pairs) if pairs else []
+    alive = {
+        name: owner
+        for (_, name), owner in zip(pairs, owners, strict=True)
+        if owner.state == "alive"
+    }
+    return [
+        "\n".join(
+            (
+                f"{owner.manager or 'the controller'}, the owner of {name}, looks alive: "
+                "its cleanup would be skipped, and it may put the finalizer back",
+                *owner.evidence,
+            )
+        )
+        for name, owner in alive.items()
+    ]
+
+
+def _order(obj: finis.Object) -> tuple[str, ...]:
+    return (obj.kind.kind, obj.kind.api_version, obj.namespace or "", obj.name)

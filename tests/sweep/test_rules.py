@@ -1,0 +1,130 @@
+"""What is stale, Admiralty's names and reading a journal: no cluster needed."""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import finis
+from finis.controllers.sweep import Sweep
+from finis.controllers.sweep._admiralty import finalizer_of
+from finis.controllers.sweep._batch import Batched
+from finis.controllers.sweep._journal import read
+
+VERSION_1 = Path(__file__).with_name("journal-v1.jsonl").read_bytes()
+WHOLE = VERSION_1[: VERSION_1.rindex(b"\n") + 1]
+
+
+def holding(*finalizers):
+    metadata = {"name": "a", "finalizers": finalizers}
+    return finis.Object.from_dict({"apiVersion": "v1", "kind": "Pod", "metadata": metadata})
+
+
+@pytest.mark.parametrize(
+    ("rule", "stale"),
+    [
+        ({"finalizers": "a.io/x"}, ["a.io/x"]),
+        ({"finalizers": ["A.io/x", "a.io/"]}, []),
+        ({"finalizers": ["*.ceph.rook.io"]}, ["pool.ceph.rook.io"]),
+        ({"prefix": "a.io/"}, ["a.io/x", "a.io/xy"]),
+        ({"prefix": "a.io/", "keep": "a.io/x"}, ["a.io/xy"]),
+        ({"prefix": "a.io/", "keep": ["*y"]}, ["a.io/x"]),
+        ({"prefix": "a.io/", "keep": lambda obj, name: name == f"{obj.name}.io/x"}, ["a.io/xy"]),
+        ({"prefix": "a.io/", "terminating": True}, []),
+    ],
+)
+def test_stale(rule, stale):
+    obj = holding("a.io/x", "a.io/xy", "ba.io/x", "pool.ceph.rook.io", "a.io/x")
+    assert Sweep(**rule).stale(obj) == tuple(stale)
+
+
+@given(st.text("*?/.-_", min_size=1))
+def test_a_pattern_without_a_name_is_refused(pattern):
+    with pytest.raises(finis.Refused):
+        Sweep(finalizers=[pattern], unsafe=True)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [{}, {"finalizers": ["[a-z]*"]}, {"finalizers": [""]}, {"prefix": "a.io/*"}, {"prefix": "a "}],
+)
+def test_malformed(rule):
+    with pytest.raises(finis.InputError):
+        Sweep(**rule)
+
+
+@pytest.mark.parametrize(
+    ("namespace", "name", "expected"),
+    [
+        ("shop", "east", "shop-east"),
+        (None, "east", "east"),
+        ("a" * 31, "b" * 31, f"{'a' * 31}-{'b' * 31}"),
+        ("shop", "us-east", "shop-us-east-f9c1c0fc99"),
+        ("shop-us", "east", "shop-us-east-bf2e495182"),
+        (None, "us-east", "us-east-d915dd7b27"),
+        ("a" * 32, "b" * 31, f"{'a' * 32}-{'b' * 19}-947f919e86"),
+        ("a" * 51, "b" * 20, f"{'a' * 51}-f9e4e39b81"),
+    ],
+)
+def test_admiralty_names(namespace, name, expected):
+    assert finalizer_of(namespace, name) == f"multicluster.admiralty.io/{expected}"
+
+
+def test_a_journal_cut_anywhere_gives_its_whole_lines(journal):
+    for size in range(len(WHOLE)):
+        for padding in (b"", b"\0" * 9):
+            journal.write_bytes(WHOLE[:size] + padding)
+            removed, torn = read(journal)
+            assert len(removed) == WHOLE[: size + 1].count(b"\n")
+            assert bool(torn) == (size > 0 and b"\n" not in WHOLE[size - 1 : size + 1])
+
+
+def test_a_journal_as_an_editor_saves_it(journal):
+    journal.write_bytes(WHOLE)
+    clean = read(journal)
+    journal.write_bytes(b"\xef\xbb\xbf" + WHOLE.replace(b"\n", b" \r\n\r\n"))
+    assert read(journal) == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (
+            WHOLE + b'{"format":"finis-journal","version":2}',
+            "line 5 is in journal format version 2",
+        ),
+        (WHOLE.replace(b'"uid"', b'"id"'), "line 1 is damaged: .*uid"),
+        (WHOLE.replace(b'"version":1', b'"version":"1"'), "line 1 is damaged: .*version"),
+        (b'{\n  "changed": []\n}\n', "line 2 is not from a journal"),
+        (b'{"changed": []}', "not from a journal"),
+        (WHOLE.decode().encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_other_files_are_refused_by_name(content, said, journal):
+    journal.write_bytes(content)
+    with pytest.raises(finis.InputError, match=said):
+        read(journal)
+
+
+async def test_a_batch_never_hands_out_a_run_that_began_before_the_call():
+    clock = runs = 0
+
+    async def work():
+        nonlocal runs
+        runs, began = runs + 1, clock
+        for _ in range(10):
+            await asyncio.sleep(0)
+        return began
+
+    async def caller(delay):
+        nonlocal clock
+        for _ in range(delay):
+            await asyncio.sleep(0)
+        clock = called = clock + 1
+        assert await batched() >= called
+
+    batched = Batched(work)
+    await asyncio.gather(*map(caller, range(50)))
+    assert runs < 10
