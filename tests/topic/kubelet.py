@@ -1,0 +1,108 @@
+"""What a kubelet would do for one namespace: Pods run as local processes, from their own spec."""
+
+import base64
+import contextlib
+import re
+import threading
+from pathlib import Path
+
+from finis import ApiError
+from tests.support import get, run_finis, start_finis
+
+
+class Kubelet:
+    """Runs each Job's Pod, but for the actions in `paused`, and calls every other Pod ready."""
+
+    def __init__(self, plane, namespace, folder):
+        self.paused = set()
+        # (action, topic id, exit code) for each Pod that ran.
+        self.ran = []
+        self._plane, self._namespace, self._folder = plane, namespace, Path(folder)
+        self._pods = f"/api/v1/namespaces/{namespace}/pods"
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        self._thread.join()
+
+    def pods(self, selector=""):
+        return self._plane.request("GET", f"{self._pods}?labelSelector={selector}")["items"]
+
+    def run(self, pod):
+        """Run a Job's Pod to its end."""
+        arguments, env = self._process(pod)
+        done = run_finis(*arguments, env=env)
+        self.ran.append((env["ACTION"], env["PUBSUB_TOPIC_ID"], done.returncode))
+        if done.returncode:
+            # Kubernetes would spend over a minute on the three retries.
+            job = pod["metadata"]["ownerReferences"][0]["name"]
+            path = f"/apis/batch/v1/namespaces/{self._namespace}/jobs/{job}"
+            self._plane.request("PATCH", path, {"spec": {"backoffLimit": 0}})
+        [container] = pod["spec"]["containers"]
+        ended = {"exitCode": done.returncode}
+        if container["terminationMessagePolicy"] == "FallbackToLogsOnError":
+            ended["message"] = done.stderr
+        status = {"name": container["name"], "image": container["image"], "imageID": ""}
+        status |= {"ready": False, "restartCount": 0, "state": {"terminated": ended}}
+        phase = "Failed" if done.returncode else "Succeeded"
+        self._report(pod, phase=phase, containerStatuses=[status])
+
+    @contextlib.contextmanager
+    def serving(self, pod):
+        """Run a publisher's Pod, or its template, on loopback. Gives its URL."""
+        arguments, env = self._process(pod)
+        with start_finis(*arguments, "--host", "127.0.0.1", env={**env, "PORT": 0}) as server:
+            server.wait_for("from port")
+            yield "http://127.0.0.1:" + re.search(r"from port (\d+)", server.output)[1]
+
+    def _work(self):
+        while not self._stop.wait(0.15):
+            for pod in self.pods():
+                if pod["status"]["phase"] != "Pending" or "deletionTimestamp" in pod["metadata"]:
+                    continue
+                # The Pod or its Secret may be deleted at any moment.
+                with contextlib.suppress(ApiError):
+                    if pod["spec"]["restartPolicy"] == "Always":
+                        ready = [{"type": "Ready", "status": "True"}]
+                        self._report(pod, phase="Running", conditions=ready)
+                    elif environment(pod)["ACTION"] not in self.paused:
+                        self.run(pod)
+
+    def _report(self, pod, **status):
+        path = f"{self._pods}/{pod['metadata']['name']}/status"
+        if get(self._plane, path):
+            self._plane.request("PATCH", path, {"status": status})
+
+    def _process(self, pod):
+        [container] = pod["spec"]["containers"]
+        program, *arguments = container["command"]
+        env = environment(pod)
+        # Nothing that runs here may look for this machine's identity, or call Google.
+        assert program == "finis" and "--own-identity" not in arguments
+        endpoints = [env.get("PUBSUB_ENDPOINT"), env.get("PUBSUB_TOKEN_ENDPOINT")]
+        hosts = [env["PUBSUB_EMULATOR_HOST"]] if "PUBSUB_EMULATOR_HOST" in env else endpoints
+        assert all(re.match(r"(http://)?127\.0\.0\.1:", host) for host in hosts)
+        volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes", [])}
+        for mount in container.get("volumeMounts", []):
+            if source := volumes[mount["name"]].get("secret"):
+                folder = self._mount(source["secretName"])
+                env = {k: v.replace(mount["mountPath"], str(folder)) for k, v in env.items()}
+        return arguments, env
+
+    def _mount(self, name):
+        secret = self._plane.request("GET", f"/api/v1/namespaces/{self._namespace}/secrets/{name}")
+        folder = self._folder / secret["metadata"]["resourceVersion"]
+        if not folder.exists():
+            folder.mkdir()
+            for key, content in secret["data"].items():
+                (folder / key).write_bytes(base64.b64decode(content))
+        return folder
+
+
+def environment(pod):
+    return {entry["name"]: entry["value"] for entry in pod["spec"]["containers"][0]["env"]}
