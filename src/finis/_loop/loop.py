@@ -37,7 +37,8 @@ class Watch:
 
     `to_keys(change, ctx)` names the keys that a change wakes. It must not block. With
     `all_namespaces`, the watch is not confined to the namespace that the process runs for.
-    With `belongs_to(obj)`, a shard leaves out of its cache the objects of other shards' keys.
+    With `belongs_to(obj)`, a shard leaves out of its cache the objects of other shards' keys. It
+    is called on standbys too, and a key's namespace is ignored where its kind has none.
     """
 
     kind: Kind

@@ -36,6 +36,8 @@ class Runner:
         self.passes: dict[Key, Pass] = {}
         self.subscriptions = Subscriptions(self)
         self.context = LoopContext(self, runtime.client_for(loop.field_manager or loop.name))
+        # True once the caches are current and their changes wake keys.
+        self.synced = False
         self.stopped = asyncio.Event()
         self._stopping = asyncio.Event()
         self._grace = 0.0
@@ -54,11 +56,12 @@ class Runner:
         async with AsyncExitStack() as stack:
             stack.callback(self.subscriptions.close)
             stack.callback(self.queue.close)
-            for watch in self._watches:
-                self.subscriptions.add(watch)
             try:
                 # `stop` makes this expire, since a lifespan may hang on its way in.
                 async with asyncio.timeout(None) as self._starting:
+                    await self.runtime.learn_scopes(self.loop.kinds)
+                    for watch in self._watches:
+                        self.subscriptions.add(watch)
                     await self.runtime.active.wait()
                     if self.loop.lifespan:
                         await stack.enter_async_context(self.loop.lifespan(self.context))
@@ -84,12 +87,13 @@ class Runner:
                 self._starting.reschedule(0)
 
     def unready(self) -> list[str]:
-        caches = ((watch.kind, self.subscriptions.find(watch)) for watch in self._watches)
-        return [
-            f"{self.loop.name}: {kind} has not been listed: {cache.trouble or 'no answer yet'}"
-            for kind, cache in caches
-            if cache and not cache.ready
-        ]
+        reasons = []
+        for watch in () if self.synced else self._watches:
+            cache = self.subscriptions.find(watch)
+            if not (cache and cache.ready):
+                why = (cache and cache.trouble) or "no answer yet"
+                reasons.append(f"{self.loop.name}: {watch.kind} has not been listed: {why}")
+        return reasons
 
     def enqueue(self, key: Key, after: float = 0) -> None:
         if self._shard is None or self._shard.has(key.namespace, key.name):
@@ -135,6 +139,7 @@ class Runner:
                     checks.create_task(takeover.catch_up(informer))
         # Not before: on a standby, the keys of objects long gone would pile up.
         self.subscriptions.open()
+        self.synced = True
         _log.info("%s: started", self.loop.name)
         async with asyncio.TaskGroup() as workers:
             for _ in range(self.runtime.settings.workers):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextvars
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
-from finis._base.errors import InputError
+from finis._base.errors import Error, InputError
+from finis._base.kind import Kind
 from finis._cache.informers import Informers
 from finis._client.client import Client
 from finis._loop import threads
@@ -53,6 +54,7 @@ class Runtime:
         self._namespace = settings.namespace or kube.namespace
         self._writes = Writes(self.informers, self.fence)
         self._closing = False
+        self._namespaced: dict[Kind, bool] = {}
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
@@ -75,6 +77,19 @@ class Runtime:
         """Called before each pass and each write. Raises once this process may no longer act."""
         if self.election:
             self.election.fence()
+
+    async def learn_scopes(self, kinds: Sequence[Kind]) -> None:
+        """A shard needs a kind's scope to pick its children, which may be listed before it is."""
+        for kind in kinds if self.settings.shard else ():
+            with suppress(Error):
+                self._namespaced[kind] = (await self.api.resource(kind)).namespaced
+
+    def is_namespaced(self, kind: Kind) -> bool | None:
+        if kind not in self._namespaced:
+            for informer in self.informers:
+                if informer.resource and informer.source.kind == kind:
+                    self._namespaced[kind] = informer.resource.namespaced
+        return self._namespaced.get(kind)
 
     def threads(self) -> list[Pass]:
         """The passes of this runtime that have a thread at work."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import NamedTuple
 
+from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._loop.loop import Key
 
@@ -30,7 +31,14 @@ class Keep:
 
     shard: Shard
     belongs_to: Callable[[Object], Key | None]
+    is_namespaced: Callable[[Kind], bool | None]
 
     def __call__(self, obj: Object) -> bool:
         key = self.belongs_to(obj)
-        return key is None or self.shard.has(key.namespace, key.name)
+        if key is None:
+            return True
+        namespaced = key.namespace is not None and self.is_namespaced(key.kind)
+        if namespaced is None:
+            # Either shard could be the right one. To cache too much costs only memory.
+            return self.shard.has(key.namespace, key.name) or self.shard.has(None, key.name)
+        return self.shard.has(key.namespace if namespaced else None, key.name)

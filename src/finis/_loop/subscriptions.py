@@ -45,13 +45,15 @@ class Subscriptions:
         if found := self._by_watch.get(watch):
             return found.cache
         runtime = self._runner.runtime
-        shard = runtime.settings.shard
+        shard, keep = runtime.settings.shard, None
+        if shard and watch.belongs_to:
+            keep = Keep(shard, watch.belongs_to, runtime.is_namespaced)
         source = Source(
             watch.kind,
             None if watch.all_namespaces else runtime.settings.namespace,
             Selector(watch.selector),
             watch.metadata_only,
-            Keep(shard, watch.belongs_to) if shard and watch.belongs_to else None,
+            keep,
         )
 
         def listener(change: Change | None) -> None:
