@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from finis._base import metrics
-from finis._base.errors import Error
 from finis._base.kind import Kind
 from finis._base.objects import Change, Object
-from finis._base.resource import Resource
 from finis._base.selectors import Selector
 from finis._controller.children import ChildWriter
 from finis._controller.controller import Controller
@@ -71,7 +69,6 @@ class Engine:
             )
             for kind in controller.owns
         }
-        self._resource: Resource | None = None
         self._everything: dict[Kind, Cache] = {}
         self._overtaken: dict[Key, list[Overtaken]] = {}
 
@@ -126,9 +123,6 @@ class Engine:
         for kind in self.controller.reads:
             self.watch_everything(kind)
         kind = self.controller.kind
-        with suppress(Error):
-            # A shard needs the kind's scope to filter children, which may be listed before it.
-            self._resource = await self.api.resource(kind)
         async with AsyncExitStack() as stack:
             stack.enter_context(
                 metrics.terminating(self.name, tuple(self.cleanups), ctx.cache(kind).list)
@@ -166,8 +160,7 @@ class Engine:
                 self.unready.add(obj.uid)
             self.holds.note(obj)
             return True
-        # A standby leaves this to the leader: much later, the cleanup could hit a namesake's work.
-        held = self.ctx._runner.runtime.active.is_set() and self.finalizers & set(obj.finalizers)
+        held = not self.finalizers.isdisjoint(obj.finalizers)
         if held and not change.listed and not obj.deleting:
             # The DELETE overtook the finalizer (kubernetes/kubernetes#77988).
             _log.warning("%s: deleted in spite of its finalizer; cleaning up all the same", obj)
@@ -185,6 +178,8 @@ class Engine:
         parents = ctx.cache(self.controller.kind)
         for child in filter(None, (change.object, change.old)):
             if key := self._parent_key(child):
+                if parents.resource and not parents.resource.namespaced:
+                    key = key._replace(namespace=None)
                 parent = parents.get(key.name, namespace=key.namespace)
                 if (
                     change.type == "DELETED"
@@ -196,11 +191,8 @@ class Engine:
                     yield key
 
     def _parent_key(self, child: Object) -> Key | None:
-        kind, found = self.controller.kind, parent_of(child)
-        resource = self.ctx.cache(kind).resource or self._resource
-        if found is None or resource is None:
-            return None
-        return Key(kind, found[0] if resource.namespaced else None, found[1])
+        found = parent_of(child)
+        return found and Key(self.controller.kind, *found)
 
     def _related_changed(self, change: Change, ctx: LoopContext) -> Iterable[Key]:
         # Woken directly: even a pass's own write changes the answer that it was given.
