@@ -56,6 +56,9 @@ async def test_versions(kube):
     versions = await discovery.versions("autoscaling", "HorizontalPodAutoscaler")
     assert [resource.kind.version for resource in versions] == ["v2", "v1"]
     assert (await discovery.any_version("batch", "CronJob")).kind.api_version == "batch/v1"
+    assert await discovery.versions("absent.wire.test", "Thing") == []
+    with pytest.raises(finis.NotServed, match="in no version"):
+        await discovery.any_version("absent.wire.test", "Thing")
     assert "scale" in (await discovery.by_plural("apps/v1", "deployments")).subresources
     with pytest.raises(finis.NotServed, match="use batch/v1"):
         await kube.resource(finis.Kind("batch/v1beta1", "CronJob"))

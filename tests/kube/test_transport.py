@@ -4,6 +4,7 @@ import email.utils
 import json
 import logging
 import time
+import unittest.mock
 from datetime import UTC, datetime
 
 import pytest
@@ -109,6 +110,18 @@ async def test_before_send_can_stop_a_retry(faulty, proxy):
     with pytest.raises(finis.Refused):
         await ask(faulty._api.transport, before_send=only_once)
     assert proxy.count() == 1
+
+
+async def test_a_cancelled_write_is_reported_as_unsure(faulty, proxy):
+    observer = unittest.mock.Mock()
+    api = dataclasses.replace(faulty._api, observer=observer)
+    resource = await faulty.resource(ConfigMap)
+    with proxy.pause(after=True, verb="create") as held:
+        call = asyncio.ensure_future(api.create(resource, faulty.namespace, config_map("a")))
+        await until(lambda: held.hits)
+        call.cancel()
+        await asyncio.wait([call])
+    observer.unsure.assert_called_once_with(resource, faulty.namespace, "a")
 
 
 async def test_qps_spaces_requests_but_not_the_leases(kubeconfig):

@@ -55,13 +55,14 @@ async def test_a_cut_watch_resumes_without_a_list(faulty, proxy, kube):
     troubles = []
     async with await following(faulty, on_trouble=troubles.append) as events:
         await watching(proxy)
-        await kube.create(config_map("a", **MINE))
+        first = await kube.create(config_map("a", **MINE))
         await until(lambda: names(events))
         with proxy.hold_watches():
             await kube.create(config_map("b", **MINE))
             proxy.fail(500, verb="watch")
             assert proxy.cut_watches() == 1
         await until(lambda: names(events) == ["a", "b"])
+    assert Bookmark(first.resource_version) in events, "it says so when it has recovered"
     assert proxy.count(verb="list") == 1
     assert [type(trouble) for trouble in troubles] == [finis.Unreachable, finis.ApiError]
 

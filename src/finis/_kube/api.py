@@ -281,7 +281,7 @@ class Api:
                 repeatable=True,
                 before_send=observer and observer.before_write,
             )
-        except (ApiError, Unreachable) as error:
+        except (ApiError, Unreachable, asyncio.CancelledError) as error:
             if observer and leaves_doubt(error):
                 observer.unsure(resource, obj.namespace, obj.name)
             raise
@@ -334,7 +334,7 @@ class Api:
                 repeatable=dry_run or (verb != "create" and (verb == "apply" or bool(expected))),
                 before_send=observer and observer.before_write,
             )
-        except (ApiError, Unreachable) as error:
+        except (ApiError, Unreachable, asyncio.CancelledError) as error:
             if observer and name and leaves_doubt(error):
                 observer.unsure(resource, namespace, name)
             raise

@@ -102,16 +102,17 @@ class Discovery:
         raise NotServed(f"the cluster does not serve {kind}; is its CRD installed?")
 
     async def versions(self, group: str, kind: str) -> list[Resource]:
-        """The kind in each served version, the preferred one first."""
+        """The kind in each served version, the preferred one first. Empty on proof of none."""
         found, catalog = await self._look(lambda catalog: catalog.versions.get((group, kind)))
-        if found:
-            return list(found)
-        name = f"{kind}.{group}" if group else kind
-        _check(catalog, catalog.broken_in(group), name)
-        raise NotServed(f"the cluster serves {name} in no version; is its CRD installed?")
+        if not found:
+            _check(catalog, catalog.broken_in(group), f"{kind}.{group}".rstrip("."))
+        return list(found or ())
 
     async def any_version(self, group: str, kind: str) -> Resource:
-        return (await self.versions(group, kind))[0]
+        if found := await self.versions(group, kind):
+            return found[0]
+        name = f"{kind}.{group}".rstrip(".")
+        raise NotServed(f"the cluster serves {name} in no version; is its CRD installed?")
 
     async def by_plural(self, api_version: str, plural: str) -> Resource:
         key = (api_version, plural)

@@ -66,8 +66,9 @@ async def follow(
 ) -> AsyncGenerator[Listed | Seen | Bookmark, None]:
     """`Listed` first and after each gap, and every event in between. `keep` filters lists only.
 
-    Passing faults are told to `on_trouble` and retried for ever. What waiting cannot cure is
-    raised: `NotServed`, `Forbidden`, `Unauthorized`, a selector that the server rejects.
+    Passing faults are told to `on_trouble` and retried for ever; the next item, a `Bookmark` if
+    need be, shows that they are over. What waiting cannot cure is raised:
+    `NotServed`, `Forbidden`, `Unauthorized`, a selector that the server rejects.
     """
     path = url_path(resource, namespace)
     what = f"watch {resource.name}"
@@ -90,7 +91,7 @@ async def follow(
             objects += filter(keep, page.objects) if keep else page.objects
         return Listed(objects, page.resource_version)
 
-    state = _Position()
+    state, troubled = _Position(), False
     while True:
         state.opened, progressed = None, False
         trouble: Error | None = None
@@ -109,6 +110,10 @@ async def follow(
             params = narrowed | _watch_params(state.version, api.transport.watch_timeout)
             async with api.transport.stream(path, what=what, params=params, accept=accept) as read:
                 state.opened, state.was_down = time.monotonic(), None
+                if troubled:
+                    # A quiet kind may never send another event to show that all is well again.
+                    troubled = False
+                    yield Bookmark(state.version)
                 rest = bytearray()
                 while lines := await _lines(read, rest):
                     for line in lines:
@@ -141,6 +146,7 @@ async def follow(
         pause = state.pause(trouble, progressed)
         if trouble and on_trouble and not state.is_routine(trouble):
             on_trouble(trouble)
+            troubled = True
         await asyncio.sleep(pause)
 
 

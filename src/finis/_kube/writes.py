@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from finis._base.errors import ApiError, Conflict, NotFound, Unreachable
+from finis._base.errors import ApiError, Conflict, NotFound
 from finis._base.objects import Object
 from finis._base.resource import Resource
 
@@ -36,5 +36,8 @@ def expected_version(content: Patch) -> str | None:
     return next((step.get("value") for step in content if step.get("path") == path), None)
 
 
-def leaves_doubt(error: ApiError | Unreachable) -> bool:
-    return isinstance(error, Conflict | NotFound | Unreachable) or error.code >= 500
+def leaves_doubt(error: BaseException) -> bool:
+    """A write that was cancelled on its way may land, like one whose reply was lost."""
+    if not isinstance(error, ApiError):
+        return True
+    return isinstance(error, Conflict | NotFound) or error.code >= 500
