@@ -4,10 +4,10 @@ import ssl
 
 import aiohttp
 import pytest
-from finis._kube.config import load
-from finis._kube.tls import authority
 
 from finis._base.errors import InputError
+from finis._kube.config import load
+from finis._kube.tls import authority
 from finis.testing import FaultProxy, PlaneError, Request
 from tests.support import get, rule, until, user_with_role
 

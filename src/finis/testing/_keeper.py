@@ -33,20 +33,28 @@ def default_folder() -> Path:
 
 def up(folder: Path, version: str | None, *, audit: bool) -> tuple[ControlPlane, bool]:
     """Return the plane in `folder`, and whether this call started it."""
-    with _locked(folder, create=True) as lock:
-        if lock is None:
+    find_binaries(version)  # Here, where the user sees the progress.
+    while True:
+        with _locked(folder, create=True) as lock:
+            if lock is not None:
+                return _start(folder, lock, version, audit), True
+        # Another `up` may still be starting it, or a `down` stopping it.
+        with contextlib.suppress(PlaneError):
             return _running(folder, wanted_version(version), audit), False
-        find_binaries(version)  # Here, where the user sees the progress.
-        shutil.rmtree(folder / _PLANE, ignore_errors=True)
-        keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, folder, json.dumps([version, audit])],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=[lock],
-            start_new_session=True,
-            text=True,
-        )
+        time.sleep(0.5)
+
+
+def _start(folder: Path, lock: int, version: str | None, audit: bool) -> ControlPlane:
+    shutil.rmtree(folder / _PLANE, ignore_errors=True)
+    keeper = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, folder, json.dumps([version, audit])],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=[lock],
+        start_new_session=True,
+        text=True,
+    )
     assert keeper.stdout
     try:
         with keeper.stdout:
@@ -57,7 +65,7 @@ def up(folder: Path, version: str | None, *, audit: bool) -> tuple[ControlPlane,
         raise
     if said != "ready":
         raise PlaneError(said or "the control plane was stopped while it started")
-    return ControlPlane.attach(folder / _PLANE), True
+    return ControlPlane.attach(folder / _PLANE)
 
 
 def down(folder: Path) -> bool:
@@ -119,7 +127,7 @@ def _keep(folder: Path, version: str | None, audit: bool) -> None:
             os.dup2(nowhere, 1)
             os.dup2(nowhere, 2)
             # Removing the kubeconfig, or the whole folder, is the request to stop.
-            while plane.kubeconfig.exists():
+            while plane.kubeconfig.exists() and not plane._exited():
                 time.sleep(0.5)
     except Error as error:
         print(error)

@@ -79,8 +79,8 @@ class ControlPlane:
         plane = cls()
         try:
             plane._load(Path(directory).absolute())
-            plane.request("GET", "/version")
-        except OSError as error:
+            plane.request("GET", "/readyz")
+        except (OSError, ValueError, ApiError) as error:
             raise PlaneError(
                 f"no control plane runs in {directory}: {error}. Start one with `finis plane up`"
             ) from error
@@ -175,8 +175,11 @@ class ControlPlane:
     def service_account_token(self, name: str, *, namespace: str = "default") -> str:
         """A token for a ServiceAccount, which is created if it does not exist."""
         accounts = f"/api/v1/namespaces/{quote(namespace, safe='')}/serviceaccounts"
-        with _tolerate(409):
+        try:
             self.request("POST", accounts, {"metadata": {"name": name}})
+        except ApiError as error:
+            if error.code != 409:
+                raise
         reply = self.request(
             "POST",
             f"{accounts}/{quote(name, safe='')}/token",
@@ -322,9 +325,8 @@ class ControlPlane:
     def _await(self, name: str, probe: Callable[[], object]) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while True:
-            for other, process in self._running.items():
-                if process.poll() is not None:
-                    raise self._failure(other, f"exited with status {process.returncode}")
+            for other in self._exited():
+                raise self._failure(other, f"exited with status {self._running[other].returncode}")
             try:
                 probe()
                 return
@@ -332,6 +334,9 @@ class ControlPlane:
                 if time.monotonic() > deadline:
                     raise self._failure(name, f"is not ready after {_START_SECONDS} s") from error
             time.sleep(0.1)
+
+    def _exited(self) -> list[str]:
+        return [name for name, process in self._running.items() if process.poll() is not None]
 
     def _failure(self, name: str, what: str) -> PlaneError:
         lines = (self.directory / f"{name}.log").read_text(errors="replace").splitlines()
@@ -369,12 +374,3 @@ class ControlPlane:
                 message=status.get("message", ""),
             )
         return reply
-
-
-@contextlib.contextmanager
-def _tolerate(code: int) -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.code != code:
-            raise

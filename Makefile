@@ -1,0 +1,54 @@
+# Needs only Python 3.11 or later. `make test PYTHON=python3.13` uses another interpreter, in a
+# virtual environment of its own. ARGS goes to pytest, or to the demo.
+PYTHON ?= python3
+WORKERS ?= 4
+
+ifeq ($(PYTHON),python3)
+VENV := .venv
+else
+VENV := .venv-$(shell $(PYTHON) -c 'import platform; print(platform.python_version())')
+endif
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: help demo test check lock
+
+help:
+	@echo "make demo    watch finis at work on a local control plane"
+	@echo "make test    run all tests"
+	@echo "make check   run the linter, the format check, the type checker and the import rules"
+	@echo "make lock    pin the dependencies again, in requirements.lock"
+
+demo: $(VENV)/.demo
+	@$(BIN)/finis demo $(ARGS)
+
+# Tests mostly wait, so there are more workers than cores. Each starts one control plane, and runs
+# whole modules, which share their set-up.
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+
+check: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+# It keeps the pins that still fit; ARGS=--upgrade moves them all.
+lock: $(BIN)/pip
+	$(INSTALL) uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
+		--no-header --no-annotate --format requirements.txt --output-file requirements.lock \
+		pyproject.toml $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "finis needs Python 3.11 or later: name one with PYTHON=" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml requirements.lock | $(BIN)/pip
+	$(INSTALL) --constraint requirements.lock --editable '.[testing]'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml requirements.lock | $(BIN)/pip
+	$(INSTALL) --requirement requirements.lock --editable .
+	@touch $@ $(VENV)/.demo
