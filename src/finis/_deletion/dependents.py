@@ -1,0 +1,66 @@
+"""Finding what the garbage collector will take, with scans that concurrent deletes share."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+
+from finis._base.objects import Object
+from finis._base.resource import Unseen
+from finis._deletion.scan import scan, scannable
+from finis._deletion.together import shared
+from finis._deletion.tracking import MANY_NAMESPACES
+from finis._kube.api import Api
+from finis._rules.owners import by_owner, dependents
+
+
+class _Scanner:
+    """Everything in one namespace, or in the cluster, that has an owner."""
+
+    def __init__(self, api: Api, namespace: str | None) -> None:
+        self._api, self._namespace = api, namespace
+        self._turn = asyncio.Lock()
+        self._started = self._finished = 0
+        self._result: tuple[dict[str, list[Object]], list[Unseen]] = ({}, [])
+
+    async def fresh(self) -> tuple[dict[str, list[Object]], list[Unseen]]:
+        """From a scan that starts after this call: all who arrive during one share the next."""
+        earlier = self._started
+        async with self._turn:
+            if self._finished <= earlier:
+                self._started += 1
+                resources, down = await scannable(self._api, namespaced_only=bool(self._namespace))
+                # The collector ignores Events, and kinds that it cannot watch.
+                collected = [r for r in resources if "watch" in r.verbs and r.name != "events"]
+                owned, unseen = await scan(
+                    self._api, collected, self._namespace, keep=lambda obj: bool(obj.owners)
+                )
+                self._result, self._finished = (by_owner(owned), down + unseen), self._started
+            return self._result
+
+
+class Finder:
+    """One call's share in the scans of its connection. Closing `stack` gives that share up."""
+
+    def __init__(self, api: Api, stack: AsyncExitStack) -> None:
+        self._api, self._stack = api, stack
+        self.unseen: set[Unseen] = set()
+
+    async def dependents(self, owners: Sequence[Object]) -> list[Object]:
+        """What exists now and goes with these owners, some of which may have gone already."""
+        namespaces: Collection[str | None] = {owner.namespace for owner in owners}
+        if None in namespaces or len(namespaces) > MANY_NAMESPACES:
+            namespaces = [None]
+        found: list[Object] = []
+        for namespace in namespaces:
+            make = partial(_Scanner, self._api, namespace)
+            scanner = self._stack.enter_context(shared(self._api, ("scan", namespace), make))
+            index, unseen = await scanner.fresh()
+            self.unseen.update(unseen)
+            found += dependents((owner.uid for owner in owners), index)
+        # A cluster-scoped object that names a namespaced owner is never collected.
+        namespaced = {obj.uid for obj in (*owners, *found) if obj.namespace}
+        valid = (o for o in found if o.namespace or namespaced.isdisjoint(r.uid for r in o.owners))
+        return dependents((owner.uid for owner in owners), by_owner(valid))

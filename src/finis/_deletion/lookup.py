@@ -1,0 +1,70 @@
+"""Reading objects by name: in any served version, and with one list where that saves requests."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from finis._base.errors import Forbidden, NotServed
+from finis._base.kind import Kind
+from finis._base.objects import Object, Ref
+from finis._base.resource import Resource
+from finis._deletion.together import each
+from finis._kube.api import Api
+
+_WORTH_A_LIST = 10
+
+
+async def served(api: Api, kind: Kind) -> list[Resource]:
+    """The kind in every version that is served, its own first. Empty on proof that none is."""
+    try:
+        versions = await api.discovery.versions(kind.group, kind.kind)
+    except NotServed:
+        return []
+    return sorted(versions, key=lambda resource: resource.kind != kind)
+
+
+async def look_up(api: Api, refs: Iterable[Ref], *, whole: bool = False) -> dict[Ref, Object]:
+    """The objects that exist. A `Ref` with a UID does not find a namesake."""
+    groups: dict[tuple[Kind, str | None], list[Ref]] = {}
+    for ref in refs:
+        groups.setdefault((Kind(ref.api_version, ref.kind), ref.namespace), []).append(ref)
+    found: dict[Ref, Object] = {}
+
+    async def read(key: tuple[Kind, str | None]) -> None:
+        objects = await _in_any_version(api, *key, {ref.name for ref in groups[key]}, whole)
+        for ref in groups[key]:
+            if (obj := objects.get(ref.name)) and ref.uid in (None, obj.uid):
+                found[ref] = obj
+
+    await each(groups, read)
+    return found
+
+
+async def _in_any_version(
+    api: Api, kind: Kind, namespace: str | None, names: Collection[str], whole: bool
+) -> dict[str, Object]:
+    tried: set[Resource] = set()
+    # Discovery lags behind a CRD that drops a version, so one 404 does not prove absence.
+    while resource := next((r for r in await served(api, kind) if r not in tried), None):
+        tried.add(resource)
+        with suppress(NotServed):
+            return await _read(api, resource, namespace, names, whole)
+    return {}
+
+
+async def _read(
+    api: Api, resource: Resource, namespace: str | None, names: Collection[str], whole: bool
+) -> dict[str, Object]:
+    found: dict[str, Object] = {}
+
+    async def get(name: str) -> None:
+        if obj := await api.find(resource, namespace, name, metadata_only=not whole):
+            found[name] = obj
+
+    if len(names) >= _WORTH_A_LIST and "list" in resource.verbs:
+        with suppress(Forbidden):
+            listed = await api.list(resource, namespace, metadata_only=not whole)
+            return {obj.name: obj for obj in listed if obj.name in names}
+    await each(names, get)
+    return found

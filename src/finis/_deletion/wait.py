@@ -1,0 +1,79 @@
+"""Delete one object, and wait until it is gone."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import get_args
+
+from finis._base.errors import Error, InputError, Stuck
+from finis._base.kind import Kind
+from finis._base.objects import Object, Ref, view
+from finis._base.text import printable
+from finis._deletion.lookup import look_up
+from finis._deletion.plan import make_plan
+from finis._deletion.remains import explain_remains, waits_for
+from finis._deletion.removal import LAST_LOOK_SECONDS, Removal
+from finis._kube.api import Api
+from finis._rules.cascade import Cascade
+
+_log = logging.getLogger("finis")
+
+
+async def delete_and_wait(
+    api: Api,
+    target: Object | Ref,
+    *,
+    kind: Kind | None = None,
+    cascade: Cascade = "auto",
+    timeout: float | None = 300,
+    on_change: Callable[[Object], object] | None = None,
+) -> None:
+    """Return once the target is gone, and with `cascade="auto"` its dependents. Raises `Stuck`.
+
+    `kind` gives the states of a `Ref` their typed spec.
+    """
+    if cascade not in get_args(Cascade):
+        raise InputError(f"cascade is {cascade!r}; use auto, foreground, background or orphan")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise InputError(f"timeout is {timeout!r}; give seconds, or None for no limit")
+    ref = target.ref if isinstance(target, Object) else target
+    kind = target.kind if isinstance(target, Object) else kind
+    obj = (await look_up(api, [ref], whole=True)).get(ref)
+    if obj is None:
+        return
+
+    def typed(state: Object) -> Object:
+        return view(state, kind if state.kind == kind else None)
+
+    plan = await make_plan(api, [obj])
+    if on_change:
+        on_change(typed(obj))
+    removal = Removal(
+        api, plan, cascade=cascade, on_change=on_change and (lambda state: on_change(typed(state)))
+    )
+    finished = await removal.run(timeout)
+    if unseen := ", ".join(entry.resource for entry in removal.unseen):
+        _log.info("%s: could not look for dependents among %s", printable(str(obj)), unseen)
+    if removal.failed:
+        raise removal.failed[0][1]
+    if finished:
+        return
+    remains = await explain_remains(api, removal)
+    # The target first, if it is among them.
+    remains.sort(key=lambda remain: remain.last.uid != obj.uid)
+    last, blocking = remains[0].last, removal.awaited[0]
+    if last.uid != obj.uid:
+        message = f"{obj} is gone, but after {timeout:g}s its dependent {last} is still there"
+    else:
+        message = f"{obj} is still there after {timeout:g}s"
+    if blocking.uid != last.uid:
+        message += f": it has not been deleted, since {blocking} has to go first"
+    message += f" ({waits_for(blocking)}); this error's `diagnosis` says more"
+    # The watch may have carried only its metadata.
+    with suppress(Error, TimeoutError):
+        async with asyncio.timeout(LAST_LOOK_SECONDS):
+            last = (await look_up(api, [last.ref], whole=True)).get(last.ref, last)
+    raise Stuck(printable(message), [remain.diagnosis for remain in remains], typed(last))
