@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import sys
 import sysconfig
 import traceback
@@ -26,6 +27,15 @@ def split(target: str) -> tuple[str, str | None]:
 
 def is_file(where: str) -> bool:
     return where.endswith(".py") or not all(part.isidentifier() for part in where.split("."))
+
+
+def in_image(target: str) -> str:
+    """The same target in an image whose working directory is a copy of this one."""
+    where, name = split(target)
+    if is_file(where):
+        path = Path(os.path.relpath(where))
+        where = path.name if path.parts[0] == ".." else path.as_posix()
+    return f"{where}:{name}" if name else where
 
 
 def load(target: str) -> list[Runnable]:

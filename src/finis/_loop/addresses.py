@@ -12,7 +12,9 @@ _LABEL = "[a-z0-9](?:[a-z0-9-]*[a-z0-9])?"
 
 def as_name(text: str) -> str:
     """A controller's name as a name for a Lease or a workload, with room for suffixes."""
-    return re.sub("[^a-z0-9]+", "-", text.lower())[:40].strip("-") or "finis"
+    name = re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")
+    # A Service's name starts with a letter.
+    return (name if name[:1].isalpha() else f"finis-{name}")[:40].rstrip("-")
 
 
 def parse_lease(text: str) -> tuple[str | None, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -181,8 +182,8 @@ class Runner:
                     after = await self.loop.handle(key, self.context)
                 except Wait as wait:
                     after = wait.seconds
-            if not (after is None or (type(after) is not bool and isinstance(after, int | float))):
-                raise InputError(f"handle returned a {type(after).__name__}, not None or seconds")
+            if not (after is None or _is_seconds(after)):
+                raise InputError(f"handle returned a {type(after).__name__} that is not seconds")
         except asyncio.CancelledError as error:
             task = asyncio.current_task()
             if task and task.cancelling():
@@ -230,3 +231,8 @@ class Runner:
             self._echoes.popitem(last=False)
         if ended.woken_by - ended.written:
             self.enqueue(key)
+
+
+def _is_seconds(value: object) -> bool:
+    # NaN, like False, would mean "at once", and loop for ever.
+    return isinstance(value, int | float) and not isinstance(value, bool) and not math.isnan(value)

@@ -1,0 +1,95 @@
+# Each alert is quiet at first, and fires later.
+rule_files: [alerts.yaml]
+tests:
+  - name: FinisDeletionStuck
+    input_series:
+      - series: 'finis_terminating_oldest_seconds{job="a",controller="c",finalizer="f"}'
+        values: 0+60x30
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisDeletionStuck",alertstate="firing"})'
+        eval_time: 10m
+      - expr: 'count(ALERTS{alertname="FinisDeletionStuck",alertstate="firing"})'
+        eval_time: 25m
+        exp_samples: [{value: 1}]
+  - name: FinisPossibleLeak
+    input_series:
+      - series: 'finis_possible_leaks_total{job="a",controller="c",finalizer="f"}'
+        values: 0x10 1x20
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisPossibleLeak",alertstate="firing"})'
+        eval_time: 5m
+      - expr: 'count(ALERTS{alertname="FinisPossibleLeak",alertstate="firing"})'
+        eval_time: 15m
+        exp_samples: [{value: 1}]
+  - name: FinisPassesFailing
+    input_series:
+      - series: 'controller_runtime_reconcile_errors_total{job="a",controller="c"}'
+        values: 0+5x30
+      - series: 'controller_runtime_reconcile_total{job="a",controller="c"}'
+        values: 0+10x30
+      - series: 'finis_cached_objects{job="a"}'
+        values: 1x30
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisPassesFailing",alertstate="firing"})'
+        eval_time: 10m
+      - expr: 'count(ALERTS{alertname="FinisPassesFailing",alertstate="firing"})'
+        eval_time: 25m
+        exp_samples: [{value: 1}]
+  - name: FinisWorkersBusy
+    input_series:
+      - series: 'controller_runtime_active_workers{job="a",controller="c"}'
+        values: 1x5 16x25
+      - series: 'controller_runtime_max_concurrent_reconciles{job="a",controller="c"}'
+        values: 16x30
+      - series: 'finis_cached_objects{job="a"}'
+        values: 1x30
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisWorkersBusy",alertstate="firing"})'
+        eval_time: 18m
+      - expr: 'count(ALERTS{alertname="FinisWorkersBusy",alertstate="firing"})'
+        eval_time: 25m
+        exp_samples: [{value: 1}]
+  - name: FinisWatchDown
+    input_series:
+      - series: 'finis_watch_up{job="a",kind="Bucket"}'
+        values: 1x10 0x20
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisWatchDown",alertstate="firing"})'
+        eval_time: 10m
+      - expr: 'count(ALERTS{alertname="FinisWatchDown",alertstate="firing"})'
+        eval_time: 20m
+        exp_samples: [{value: 1}]
+  - name: FinisEventLoopBlocked
+    input_series:
+      - series: 'finis_event_loop_blocked_total{job="a",controller="c"}'
+        values: 0x10 1x20
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisEventLoopBlocked",alertstate="firing"})'
+        eval_time: 10m
+      - expr: 'count(ALERTS{alertname="FinisEventLoopBlocked",alertstate="firing"})'
+        eval_time: 15m
+        exp_samples: [{value: 1}]
+  - name: FinisNoLeader
+    input_series:
+      - series: 'leader_election_master_status{job="a",instance="1",name="l"}'
+        values: 1x10 0x20
+      - series: 'leader_election_master_status{job="a",instance="2",name="l"}'
+        values: 0x30
+      - series: 'finis_cached_objects{job="a"}'
+        values: 1x30
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisNoLeader",alertstate="firing"})'
+        eval_time: 10m
+      - expr: 'count(ALERTS{alertname="FinisNoLeader",alertstate="firing"})'
+        eval_time: 15m
+        exp_samples: [{value: 1}]
+  - name: FinisControllerDown
+    input_series:
+      - series: 'finis_cached_objects{job="a"}'
+        values: 1x10 stale
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisControllerDown",alertstate="firing"})'
+        eval_time: 10m
+      - expr: 'count(ALERTS{alertname="FinisControllerDown",alertstate="firing"})'
+        eval_time: 20m
+        exp_samples: [{value: 1}]
