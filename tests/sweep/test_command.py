@@ -17,6 +17,7 @@ from tests.support import (
     unique,
     user_with_role,
 )
+from tests.support.terminal import Terminal
 from tests.sweep.scene import OLD, OTHER, entries, finalizers_at, names, owned_by
 
 
@@ -46,6 +47,16 @@ def test_plan_refusal_sweep_and_the_printed_undo(scene, cli, tmp_path, kubeconfi
     assert OLD not in scene.held("live")
     cli(*undo, "--yes", kubeconfig=None)
     assert scene.held("live") == [OTHER, "third.example.com/x", OLD]
+
+
+def test_it_asks_on_a_terminal(scene, kubeconfig, journal):
+    scene.add("a", OLD)
+    sweep = ("sweep", "cm", "-n", scene.namespace, "--finalizer", OLD, "--journal", journal)
+    for answer, code, left in (("", 2, [OLD]), ("y", 0, [])):
+        with Terminal(*sweep, kubeconfig=kubeconfig) as terminal:
+            terminal.wait_for("Remove them? [y/N]")
+            terminal.type(f"{answer}\n")
+            assert (terminal.wait(), scene.held("a")) == (code, left)
 
 
 def test_the_plan_tells_what_vanishes_and_restore_lists_it(scene, cli, journal):

@@ -75,6 +75,20 @@ async def test_what_changes_after_the_plan_is_left_alone(scene, kube, journal):
     assert names(entries(journal)) == ["gained"]
 
 
+async def test_a_live_object_in_a_terminating_namespace_cannot_be_restored(scene, kube):
+    scene.add("a", OLD)
+    assert not (await plan(kube, STALE)).irreversible
+    # From 1.33 on, this Pod keeps the ConfigMap from being deleted yet.
+    scene.add(
+        "p", OTHER, plural="pods", body={"spec": {"containers": [{"name": "c", "image": "i"}]}}
+    )
+    scene.plane.request("DELETE", f"/api/v1/namespaces/{scene.namespace}")
+    planned = await plan(kube, STALE)
+    assert planned.irreversible == {planned.removals[0].object.uid}
+    scene.set("p", plural="pods")
+    scene.set("a")
+
+
 async def test_a_namesake_made_while_the_patch_travels_is_untouched(scene, proxy, journal):
     scene.add("a", OLD)
     async with finis.connect(proxy.kubeconfig) as kube, asyncio.TaskGroup() as tasks:

@@ -32,7 +32,7 @@ async def review(
         with Progress(len(plan.removals)).shown() as progress:
             outcome = await carry_out(kube, plan, journal=journal, progress=progress)
         if not as_json:
-            _show_swept(plan, outcome)
+            show_outcome(kube, plan, outcome)
     if as_json:
         output.print_json(to_json(outcome, plan))
     # A kind that was asked for by name is part of the job; any other is only worth a warning.
@@ -41,12 +41,13 @@ async def review(
         raise click.exceptions.Exit(errors.FAILED)
 
 
-def show_plan(plan: Plan, *, as_json: bool, whole: bool) -> None:
+def show_plan(plan: Plan, *, as_json: bool, whole: bool, alone: bool = True) -> None:
     line = output.note if as_json else output.say
     groups: dict[tuple[str, ...], list[Sequence[Part]]] = {}
     doomed = {obj.uid for obj in plan.cascades}
     # What cannot be undone comes first, so that a shortened list never hides it.
-    for removal in sorted(plan.removals, key=lambda r: (not r.vanishes, not r.object.deleting)):
+    final = plan.irreversible
+    for removal in sorted(plan.removals, key=lambda r: (not r.vanishes, r.object.uid not in final)):
         obj, names = removal
         row: list[Part] = [str(obj)]
         if removal.vanishes or obj.uid in doomed:
@@ -54,6 +55,8 @@ def show_plan(plan: Plan, *, as_json: bool, whole: bool) -> None:
         elif obj.deleting:
             others = ", ".join(name for name in obj.finalizers if name not in names)
             row.append((f"  terminating, still held by {others}; cannot be undone", "yellow"))
+        elif obj.uid in final:
+            row.append(("  its namespace is terminating; cannot be undone", "yellow"))
         groups.setdefault(tuple(sorted(names)), []).append(row)
     for names, rows in groups.items():
         line("Remove ", (", ".join(names), "bold"), f" from {count(len(rows), 'object')}:")
@@ -63,12 +66,12 @@ def show_plan(plan: Plan, *, as_json: bool, whole: bool) -> None:
         line(f"The garbage collector then deletes {count(len(plan.cascades), 'dependent')}:")
         for parts in listing([[str(obj)] for obj in plan.cascades], whole=whole):
             line(*parts)
-    if final := sum(bool(obj.deleting) or obj.uid in doomed for obj, _ in plan.removals):
+    if lost := sum(obj.uid in final for obj, _ in plan.removals):
         line(
-            (f"For {count(final, 'object')} this cannot be undone", "bold"),
+            (f"For {count(lost, 'object')} this cannot be undone", "bold"),
             ": what the finalizer would have cleaned up stays behind.",
         )
-    if not plan.removals:
+    if alone and not plan.removals:
         line("Nothing to remove: no object that was looked at holds such a finalizer.")
     output.warn_unseen(plan.unseen)
     for warning in plan.warnings:
@@ -145,7 +148,7 @@ class Progress:
         return len(outcome.changed) + len(outcome.failed) + len(outcome.unchanged)
 
 
-def _show_swept(plan: Plan, outcome: Outcome) -> None:
+def show_outcome(kube: Client, plan: Plan, outcome: Outcome) -> None:
     show_failures(outcome.failed)
     removed = count(sum(map(len, outcome.changed.values())), "finalizer")
     summary = f"Removed {removed} from {count(len(outcome.changed), 'object')}"
@@ -154,19 +157,11 @@ def _show_swept(plan: Plan, outcome: Outcome) -> None:
     if outcome.failed:
         summary += f"; {len(outcome.failed):,} failed"
     output.say(f"{summary}.")
-    if any(not obj.deleting and obj.ref in outcome.changed for obj, _ in plan.removals):
-        output.say("To undo: ", (shlex.join(_restore_command(str(outcome.journal))), "bold"))
+    if any(ref.uid not in plan.irreversible for ref in outcome.changed):
+        command = ["finis", "restore", str(outcome.journal), *kube._api.flags]
+        output.say("To undo: ", (shlex.join(command), "bold"))
     elif outcome.changed:
         output.say(f"The objects as they were are in {outcome.journal}")
-
-
-def _restore_command(journal: str) -> list[str]:
-    command = ["finis", "restore", journal]
-    given = click.get_current_context().params
-    for name in ("kubeconfig", "context"):
-        if given.get(name):
-            command += [f"--{name}", given[name]]
-    return command
 
 
 def _ordered(refs: Iterable[Ref]) -> list[Ref]:

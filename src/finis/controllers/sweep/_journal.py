@@ -50,6 +50,7 @@ class Journal(AbstractContextManager["Journal"]):
 
     def __init__(self, path: Location | None) -> None:
         self.path = _new_path() if path is None else Path(path).absolute()
+        self._default = path is None
         self._sync = Batched(self._flush)
         self._lost: OSError | None = None
         self._torn = False
@@ -66,6 +67,9 @@ class Journal(AbstractContextManager["Journal"]):
             raise
 
     def __exit__(self, *_: object) -> None:
+        # Or each restart of a watch would leave an empty file behind.
+        if self._default and not os.fstat(self._file).st_size:
+            self.path.unlink(missing_ok=True)
         os.close(self._file)
 
     async def record(self, obj: finis.Object, finalizers: Sequence[str]) -> None:

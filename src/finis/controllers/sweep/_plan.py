@@ -14,6 +14,7 @@ from finis.controllers.sweep._journal import Journal, Location, is_secret
 from finis.controllers.sweep._outcome import Outcome, work_through
 from finis.controllers.sweep._remover import Remover
 from finis.controllers.sweep._rule import Sweep, protection, read_in_use, spare
+from finis.kinds import Namespace
 
 _Group: TypeAlias = tuple[finis.Kind, str | None]
 
@@ -37,13 +38,18 @@ class Removal(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """What `carry_out` would do. `cascades` are the dependents of the objects that vanish."""
+    """What `carry_out` would do. `cascades` are the dependents of the objects that vanish.
+
+    `irreversible` has the UIDs of the removals that cannot be undone: their object is being
+    deleted, or is about to be, with its owner or its namespace.
+    """
 
     sweep: Sweep
     removals: Sequence[Removal]
     cascades: Sequence[finis.Object] = ()
     unseen: Sequence[finis.Unseen] = ()
     warnings: Sequence[str] = ()
+    irreversible: frozenset[str] = frozenset()
     _scanned: Mapping[_Group, int] = field(default_factory=dict, repr=False)
 
 
@@ -83,8 +89,20 @@ async def plan(
         raise finis.Refused(reason)
     cascades, hidden = await kube.dependents([each.object for each in removals if each.vanishes])
     warnings = await _live_owners(kube, removals)
+    if "kubernetes" in sweep.finalizers:
+        warnings.append(
+            "a Namespace has `kubernetes` in its spec, where a sweep never removes it, since that "
+            "would strand the namespace's contents: `finis why` names what it waits for"
+        )
     unseen = sorted({entry.resource: entry for entry in (*hidden, *unseen)}.values())
-    return Plan(sweep, removals, cascades, unseen, warnings, scanned)
+    doomed = {obj.uid for obj in cascades}
+    ending = await _terminating(kube, {obj.namespace for obj, _ in removals if not obj.deleting})
+    irreversible = frozenset(
+        obj.uid
+        for obj, _ in removals
+        if obj.deleting or obj.uid in doomed or obj.namespace in ending
+    )
+    return Plan(sweep, removals, cascades, unseen, warnings, irreversible, scanned)
 
 
 async def carry_out(
@@ -113,7 +131,7 @@ async def carry_out(
             obj = await bodies.take(planned) or await remover.read(planned)
             if obj is None:
                 return ()
-            if obj.deleting and not planned.deleting and set(names) & set(obj.finalizers):
+            if obj.deleting and obj.uid not in plan.irreversible and {*names} & {*obj.finalizers}:
                 raise finis.Refused(
                     "its deletion began after the plan was made, so the removal could not be "
                     "undone: run the command again"
@@ -124,6 +142,8 @@ async def carry_out(
         for deleting in (False, True):
             refs = [ref for ref, each in removals.items() if bool(each.object.deleting) == deleting]
             await work_through(refs, change, outcome, progress)
+    if not opened.path.exists():
+        outcome.journal = None
     return outcome
 
 
@@ -154,6 +174,19 @@ class _Bodies:
                     )
                     self._listed |= {each.uid: each for each in listed if each.uid in self._wanted}
         return self._listed.pop(obj.uid, None)
+
+
+async def _terminating(kube: finis.Client, namespaces: set[str | None]) -> set[str]:
+    """Those that are being deleted. Their Pods go first, so the rest can look live for long."""
+    names = [name for name in namespaces if name]
+    found = []
+    # Many users may not read Namespaces. `carry_out` still notices a deletion that has begun.
+    with suppress(finis.Forbidden, finis.NotFound):
+        if len(names) == 1:
+            found = [await kube.get(Namespace, names[0], metadata_only=True)]
+        elif names:
+            found = await kube.list(Namespace, metadata_only=True)
+    return {namespace.name for namespace in found if namespace.deleting}
 
 
 async def _live_owners(kube: finis.Client, removals: Sequence[Removal]) -> list[str]:

@@ -20,7 +20,7 @@ _log = logging.getLogger("finis")
 _CHORE = finis.Kind(f"{finis.names.PREFIX}/v1", "Sweep")
 _KINDS = finis.Key(_CHORE, None, "kinds")
 _IN_USE = finis.Key(_CHORE, None, "in-use")
-# No watch tells of an aggregated API's kinds, or of what `in_use` reads outside the cluster.
+# No watch tells of an aggregated API's kinds, or of an `in_use` that declares no `reads`.
 _CHORE_SECONDS = 30
 # Discovery lags a moment behind a CRD.
 _SETTLE_SECONDS = 2
@@ -66,6 +66,8 @@ def loop(
         wakes=lambda change: _concerns(sweep, change),
         lifespan=lifespan,
         rules=_rules(sweep),
+        # A chore must run in every process.
+        sharding="none" if sweep.kinds is None or sweep.in_use else "cache",
     )
 
 
@@ -98,7 +100,7 @@ class _Running:
             for holder, obj in self.holders.items():
                 if not self.in_use.issuperset(self.sweep.stale(obj)):
                     self.ctx.enqueue(holder)
-            return _CHORE_SECONDS
+            return None if self.sweep.reads else _CHORE_SECONDS
         await self._sweep(key)
         return None
 
