@@ -110,6 +110,14 @@ async def test_a_server_that_is_not_ready_proves_no_absence(faulty, proxy):
     assert "custom resources" not in str((await faulty._api.discovery.resources())[1])
 
 
+async def test_readiness_refused_for_a_moment_or_for_good(faulty, proxy):
+    readiness = {"where": lambda request: request.path == "/readyz"}
+    with proxy.fail(403, **readiness), pytest.raises(finis.ApiError, match="not ready"):
+        await faulty.resource("nothing")
+    with proxy.fail(403, times=None, **readiness), pytest.raises(finis.NotServed):
+        await faulty.resource("nothing")
+
+
 async def test_a_gateways_404_is_not_absence(control_plane, configure):
     async with (
         gateway(control_plane) as front,

@@ -254,8 +254,13 @@ async def test_a_secrets_data_reaches_no_error_warning_or_log(kube, control_plan
     ],
 )
 def test_who_refused_a_secret_is_still_named(head):
-    status = {"kind": "Status", "message": f"{head}: the password hunter2 is weak"}
+    status = {
+        "kind": "Status",
+        "reason": "hunter2!",
+        "message": f"{head}: the password hunter2 is weak",
+    }
     error = failure("write", 400, json.dumps(status).encode(), sensitive=True)
+    assert error.reason == ""
     assert error.message == f"{head}; the rest is withheld, since it may quote the Secret"
 
 

@@ -185,8 +185,11 @@ class Discovery:
             return outcome[1]
 
     async def _fetch(self) -> Catalog:
-        complete = await self._is_ready()
+        ready = await self._readiness()
         roots = await _together(self._get(path, _Root) for path in ("/api", "/apis"))
+        # A gateway may refuse that path for good. So does a starting server for a moment, until it
+        # has read the RBAC rules, but then it would not have answered discovery.
+        complete = ready in (200, 400, 404) or ready == 403 == await self._readiness()
         versions: dict[str, _Version] = {}
         unread: list[str] = []
         for root in roots:
@@ -215,16 +218,15 @@ class Discovery:
         resources = (r for name in served for r in _resources(name, versions[name]))
         return Catalog(resources, broken, complete=complete)
 
-    async def _is_ready(self) -> bool:
+    async def _readiness(self) -> int:
         """A server that is starting answers discovery, without the CRDs that it has yet to read."""
         try:
             await self._transport.request("GET", _READY, what=_WHAT, accept="*/*", repeatable=True)
         except ApiError as error:
-            # A gateway may not pass this path on; such a one checks readiness itself.
             if error.code not in (400, 403, 404, 500):
                 raise
-            return error.code != 500
-        return True
+            return error.code
+        return 200
 
     async def _get(self, path: str, shape: type[T]) -> T:
         accept = f"{_AGGREGATED},{JSON}" if shape is _Root else JSON

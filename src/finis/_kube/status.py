@@ -119,6 +119,8 @@ def _withhold(status: _Status, code: int) -> None:
     status.details = {key: details[key] for key in ("name", "group", "kind") if key in details}
     if causes:
         status.details["causes"] = causes
+    if not status.reason.isalpha():  # A webhook can put any text there.
+        status.reason = ""
     harmless = _HARMLESS.match(status.message)
     kept = harmless[0] if harmless else status.reason or f"HTTP {code}"
     if kept != status.message:
