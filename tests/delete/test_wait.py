@@ -204,6 +204,28 @@ async def test_stuck_names_the_dependent_that_remains(scene, kube):
     with pytest.raises(finis.Stuck, match=r"parent is gone, but .*child") as stuck:
         await kube.delete_and_wait(ConfigMap, "parent", timeout=1, on_change=release)
     assert [diagnosis.object.name for diagnosis in stuck.value.diagnoses] == ["child"]
+    with pytest.raises(finis.Stuck, match=r"parent is gone, but .*child"):
+        await kube.delete_and_wait(finis.Object.from_dict(parent), timeout=0)
+
+
+async def test_an_outage_does_not_hide_a_dependent(scene, watched, proxy, monkeypatch):
+    parent = scene.add(config_map("parent", held=True))
+    child = scene.add(manifest("v1", "Secret", "child", owners=[parent], held=True))
+    with proxy.fail(503, times=None, verb="list", resource="secrets"), monkeypatch.context() as m:
+        m.setattr("finis._deletion.scan._PATIENCE_SECONDS", 0)
+        with pytest.raises(finis.ApiError, match="cannot list secrets"):
+            await watched.delete_and_wait(ConfigMap, "parent")
+    assert scene.is_intact(parent)
+
+    # Enough failures to outlast one request's own retries.
+    attempts = proxy.count(verb="list", resource="secrets")
+    proxy.fail(503, times=attempts, verb="list", resource="secrets")
+    async with deleting(watched, ConfigMap, "parent"):
+        await until(lambda: scene.is_deleting(parent))
+        await until(lambda: open_watches(proxy, resource="secrets"))
+        scene.release(child)
+        scene.release(parent)
+    assert scene.now(child) is None
 
 
 async def test_a_failing_diagnosis_does_not_hide_the_time_out(scene, kube, monkeypatch):

@@ -31,11 +31,17 @@ class _Scanner:
         async with self._turn:
             if self._finished <= earlier:
                 self._started += 1
-                resources, down = await scannable(self._api, namespaced_only=bool(self._namespace))
+                resources, down = await scannable(
+                    self._api, namespaced_only=bool(self._namespace), insist=True
+                )
                 # The collector ignores Events, and kinds that it cannot watch.
                 collected = [r for r in resources if "watch" in r.verbs and r.name != "events"]
                 owned, unseen = await scan(
-                    self._api, collected, self._namespace, keep=lambda obj: bool(obj.owners)
+                    self._api,
+                    collected,
+                    self._namespace,
+                    keep=lambda obj: bool(obj.owners),
+                    insist=True,
                 )
                 self._result, self._finished = (by_owner(owned), down + unseen), self._started
             return self._result

@@ -17,10 +17,7 @@ _WORTH_A_LIST = 10
 
 async def served(api: Api, kind: Kind) -> list[Resource]:
     """The kind in every version that is served, its own first. Empty on proof that none is."""
-    try:
-        versions = await api.discovery.versions(kind.group, kind.kind)
-    except NotServed:
-        return []
+    versions = await api.discovery.versions(kind.group, kind.kind)
     return sorted(versions, key=lambda resource: resource.kind != kind)
 
 

@@ -47,17 +47,17 @@ async def make_plan(api: Api, named: Sequence[Object]) -> Plan:
 
 
 async def _read_contents(api: Api, plan: Plan, containers: Sequence[Object]) -> None:
-    resources, down = await scannable(api)
+    resources, down = await scannable(api, insist=True)
     namespaced = [r for r in resources if r.namespaced and r.name != "events"]
     custom = {r.name: r for r in resources if is_custom(r.kind)}
     unseen: set[Unseen] = set()
 
     async def read(container: Object) -> None:
         if container in NAMESPACES:
-            found, missed = await scan(api, namespaced, container.name)
+            found, missed = await scan(api, namespaced, container.name, insist=True)
             missed += down
         elif container.name in custom:
-            found, missed = await scan(api, [custom[container.name]], None)
+            found, missed = await scan(api, [custom[container.name]], None, insist=True)
         else:
             group = container.name.partition(".")[2]
             reasons = [entry.reason for entry in down if entry.resource.startswith(f"{group}/")]

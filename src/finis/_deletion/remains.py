@@ -38,7 +38,7 @@ async def explain_remains(api: Api, removal: Removal) -> list[Remain]:
     return remains(
         removal,
         [
-            Remain(obj, diagnosis if diagnosis.object.uid else _just_gone(obj))
+            Remain(obj, diagnosis if diagnosis.exists else _unreadable(obj, diagnosis))
             for obj, diagnosis in zip(awaited, found, strict=True)
         ],
     )
@@ -85,5 +85,10 @@ def _from_metadata(obj: Object, *notes: str) -> Diagnosis:
     return Diagnosis(obj.ref, bool(obj.deleting), blockers, notes=notes)
 
 
-def _just_gone(obj: Object) -> Diagnosis:
-    return Diagnosis(obj.ref, True, notes=("It went just after the time ran out.",))
+def _unreadable(obj: Object, diagnosis: Diagnosis) -> Diagnosis:
+    if diagnosis.exists is None:
+        known = _from_metadata(obj, "It cannot be read any more; this is its last known state.")
+        return replace(
+            known, blockers=diagnosis.blockers or known.blockers, unseen=diagnosis.unseen
+        )
+    return replace(diagnosis, object=obj.ref, notes=("It went just after the time ran out.",))

@@ -91,6 +91,13 @@ class Removal:
         by_resource = {entry.resource: entry for entry in (*self.plan.unseen, *self._finder.unseen)}
         return sorted(by_resource.values())
 
+    def found_gone(self, obj: Object) -> None:
+        """An object of the plan needs no delete, though its dependents may still be there."""
+        entry = self._planned[obj.uid]
+        entry.gone = True
+        if self._awaits_dependents(obj):
+            self._owners[obj.uid], self._rescan = entry, True
+
     async def run(self, timeout: float | None) -> bool:
         """Whether it all went. `timeout` counts from when the first wave's deletes are sent."""
         deadline = None
@@ -138,9 +145,7 @@ class Removal:
             return await api.delete(resource, current, propagation=self._propagation(current))
 
         try:
-            state: Object | None = entry.last
             try:
-                # Even if it is gone by now, its dependents may not be.
                 state = await until_settled(api, entry.last, attempt)
             except NotServed:
                 state = (await look_up(api, [entry.last.ref])).get(entry.last.ref)

@@ -16,7 +16,9 @@ _WORKERS = 64
 _shared: dict[Hashable, list[Any]] = {}
 
 
-async def each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
+async def each(
+    items: Iterable[T], work: Callable[[T], Awaitable[None]], *, workers: int = _WORKERS
+) -> None:
     """Run `work` on every item. The first failure cancels the rest, and is raised as itself."""
     items = list(items)
     waiting = iter(items)
@@ -28,9 +30,9 @@ async def each(items: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None
     if len(items) <= 1:
         return await worker()
     try:
-        async with asyncio.TaskGroup() as workers:
-            for _ in range(min(_WORKERS, len(items))):
-                workers.create_task(worker())
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(min(workers, len(items))):
+                tasks.create_task(worker())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
 

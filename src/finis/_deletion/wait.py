@@ -13,7 +13,7 @@ from finis._base.kind import Kind
 from finis._base.objects import Object, Ref, view
 from finis._base.text import printable
 from finis._deletion.lookup import look_up
-from finis._deletion.plan import make_plan
+from finis._deletion.plan import Plan, make_plan
 from finis._deletion.remains import explain_remains, waits_for
 from finis._deletion.removal import LAST_LOOK_SECONDS, Removal
 from finis._kube.api import Api
@@ -41,22 +41,29 @@ async def delete_and_wait(
         raise InputError(f"timeout is {timeout!r}; give seconds, or None for no limit")
     ref = target.ref if isinstance(target, Object) else target
     kind = target.kind if isinstance(target, Object) else kind
-    obj = (await look_up(api, [ref], whole=True)).get(ref)
-    if obj is None:
+    found = (await look_up(api, [ref], whole=True)).get(ref)
+    # The UID of one that has gone still finds its dependents, so that a retry waits for them too.
+    obj = found or target
+    if not isinstance(obj, Object):
         return
 
     def typed(state: Object) -> Object:
         return view(state, kind if state.kind == kind else None)
 
-    plan = await make_plan(api, [obj])
-    if on_change:
-        on_change(typed(obj))
+    plan = await make_plan(api, [obj]) if found else Plan([obj], [[obj]])
     removal = Removal(
         api, plan, cascade=cascade, on_change=on_change and (lambda state: on_change(typed(state)))
     )
+    if not found:
+        removal.found_gone(obj)
+    elif on_change:
+        on_change(typed(obj))
     finished = await removal.run(timeout)
     if unseen := ", ".join(entry.resource for entry in removal.unseen):
-        _log.info("%s: could not look for dependents among %s", printable(str(obj)), unseen)
+        # A user with narrow rights would hear this on every call.
+        denied = all("forbidden" in entry.reason for entry in removal.unseen)
+        level = logging.INFO if denied else logging.WARNING
+        _log.log(level, "deleting %s: could not look at %s", printable(str(obj)), unseen)
     if removal.failed:
         raise removal.failed[0][1]
     if finished:

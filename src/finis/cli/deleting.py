@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import NamedTuple
@@ -48,6 +49,7 @@ async def delete(kube: Client, choice: Choice, settings: Settings) -> int:
     warnings = [*chosen.warnings, *_crd_warnings(plan), *bystanders]
     for warning in warnings:
         warn(warning)
+    warn_unseen(plan.unseen)
     if settings.dry_run:
         _show_plan(plan, chosen, warnings, settings.as_json)
         return 0
@@ -101,7 +103,6 @@ def _ask_about_crds(plan: Plan, yes: bool) -> None:
 
 def _show_plan(plan: Plan, chosen: Chosen, warnings: Sequence[str], as_json: bool) -> None:
     cleanups = [(obj, name) for obj in plan.doomed.values() for name in foreign_finalizers(obj)]
-    warn_unseen(plan.unseen)
     if as_json:
         print_json(
             {
@@ -135,7 +136,8 @@ def _report(
     removal: Removal, chosen: Chosen, left: Sequence[Remain] | None, settings: Settings
 ) -> None:
     """`left` is None where there was no time, or no need, for a diagnosis."""
-    warn_unseen(removal.unseen)
+    reported = {entry.resource for entry in removal.plan.unseen}
+    warn_unseen(entry for entry in removal.unseen if entry.resource not in reported)
     if removal.skipped:
         warn(f"you may not delete {some_of(removal.skipped)}, which could not go ahead of the rest")
     for _, error in removal.failed[:_LISTED]:
@@ -161,10 +163,8 @@ def _report(
         _say_remaining(removal, left)
     if removal.timed_out:
         still = count(len(removal.awaited) + len(removal.untouched), "object")
-        complain(
-            "error",
-            f"timed out after {duration(timedelta(seconds=settings.timeout or 0))} with {still} left",
-        )
+        limit = duration(timedelta(seconds=math.ceil(settings.timeout or 0)))
+        complain("error", f"timed out after {limit} with {still} left")
 
 
 def _say_absent(chosen: Chosen) -> None:

@@ -38,11 +38,14 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
-        if not isinstance(value, str) or re.fullmatch(_NUMBER, value):
+        if not isinstance(value, str):
             return float(value)
-        if not re.fullmatch(f"(?:{_TERM})+", value):
+        text = f"{value}s" if re.fullmatch(_NUMBER, value) else value
+        seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_TERM, text))
+        # Go's limit too, about 290 years. Far beyond it, dates overflow.
+        if not re.fullmatch(f"(?:{_TERM})+", text) or seconds > 9e9:
             self.fail(f"{value!r} is no duration, such as 90s, 5m or 1h30m", param, ctx)
-        return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_TERM, value))
+        return seconds
 
 
 DURATION = Duration()

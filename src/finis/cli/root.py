@@ -42,7 +42,10 @@ class _Root(click.Group):
         return super().resolve_command(ctx, args)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, _command_first(args))
+        moved = _command_first(args)
+        if ctx.resilient_parsing and not moved and args and args[-1] in LEADING_OPTIONS:
+            moved = ["delete", *args]  # It has every shared option, so it can complete the value.
+        return super().parse_args(ctx, moved)
 
     def get_help(self, ctx: click.Context) -> str:
         return overview().rstrip()
