@@ -122,7 +122,12 @@ _option = functools.partial(click.option, show_default=True)
     help="Share the Go program's Lease, so that the two never act at once.",
 )
 @_option("--leader-election-id", metavar="NAME", default="metacontroller", callback=_check_lease)
-@click.option("--leader-election-namespace", metavar="NAME", help="[default: the Pod's]")
+@click.option(
+    "--leader-election-namespace",
+    metavar="NAME",
+    callback=_check_lease,
+    help="[default: the Pod's]",
+)
 @click.option(
     "--leader-election-resource-lock",
     type=click.Choice(["leases"]),
