@@ -1,0 +1,31 @@
+import pytest
+
+from tests.controller.rig import API, Rig
+from tests.support import install_crd
+
+ONLY_PHASE = {
+    "type": "object",
+    "properties": {
+        "spec": {"type": "object", "x-kubernetes-preserve-unknown-fields": True},
+        "status": {"type": "object", "properties": {"phase": {"type": "string"}}},
+    },
+}
+
+
+@pytest.fixture(scope="session")
+def kinds(control_plane):
+    install_crd(control_plane, API, "Plain", status=False)
+    install_crd(control_plane, API, "Strict", schema=ONLY_PHASE)
+    install_crd(control_plane, API, "Region", namespaced=False)
+    install_crd(control_plane, API, "Widget")
+
+
+@pytest.fixture
+def rig(kinds, kube, proxy):
+    return Rig(kube, proxy)
+
+
+@pytest.fixture
+def collector(kinds, control_plane):
+    """The garbage collector knows Widgets."""
+    install_crd(control_plane, API, "Widget", collected=True)
