@@ -35,10 +35,10 @@ async def test_a_life_costs_four_writes_and_no_read(rig):
         await rig.gone(widget)
         await rig.settled()
     assert [(r.verb, r.resource, r.subresource) for r in rig.sent()] == [
-        ("patch", "widgets", None),
-        ("patch", "configmaps", None),
+        ("patch", "widgets", ""),
+        ("patch", "configmaps", ""),
         ("patch", "widgets", "status"),
-        ("patch", "widgets", None),
+        ("patch", "widgets", ""),
     ]
 
 
@@ -225,5 +225,7 @@ async def test_an_optional_kind_is_not_waited_for_and_is_noticed(rig, control_pl
         widget = await rig.when(await rig.make(), lambda o: o.status.get("served") is False)
         install_crd(control_plane, API, late.kind)
         await rig.exists(late, "child")
-        await rig.kube.delete(finis.kinds.CustomResourceDefinition, f"{late.kind.lower()}s.{late.group}")
+        await rig.kube.delete(
+            finis.kinds.CustomResourceDefinition, f"{late.kind.lower()}s.{late.group}"
+        )
         await rig.when(widget, lambda o: o.status["served"] is False)

@@ -202,6 +202,59 @@ async def test_a_crd_may_come_after_the_start_and_go_while_running(rig, control_
         for _ in range(2):
             install_crd(control_plane, API, kind.kind)
             obj = await rig.held(await rig.make(kind=kind))
-            crd = await rig.kube.delete(CustomResourceDefinition, f"{kind.kind.lower()}s.{kind.group}")
+            crd = await rig.kube.delete(
+                CustomResourceDefinition, f"{kind.kind.lower()}s.{kind.group}"
+            )
             await rig.gone(crd)
             assert cleaned.pop() == obj.uid
+
+
+async def test_drain_does_not_take_a_retired_version_for_no_children(rig, control_plane):
+    kind, served = install_crd(control_plane, API, unique("Kid").replace("-", "")), []
+    crd = f"{kind.kind.lower()}s.{kind.group}"
+
+    async def reconcile(obj, ctx):
+        served.append(ctx.serves(kind))
+        ctx.child({"apiVersion": API, "kind": kind.kind, "metadata": {"name": "kid"}})
+
+    async def cleanup(obj, ctx):
+        ctx.drain(kind)
+        return finis.DONE
+
+    async with rig.running(controller(reconcile, cleanup, owns=[kind])):
+        widget = await rig.make()
+        await rig.exists(kind, "kid")
+        (v1,) = (await rig.kube.get(CustomResourceDefinition, crd)).spec["versions"]
+        versions = [{**v1, "served": False}, {**v1, "name": "v2", "storage": False}]
+        await rig.kube.patch(CustomResourceDefinition, crd, {"spec": {"versions": versions}})
+        await until(lambda: not served[-1])
+        await rig.kube.delete(widget)
+        await rig.settled()
+        await rig.says(widget, "Error", kind.kind)
+        await rig.kube.delete(CustomResourceDefinition, crd)
+        await rig.gone(widget)
+
+
+async def test_a_cleanup_may_read_hundreds_of_objects(rig):
+    async def cleanup(obj, ctx):
+        assert not any(ctx.get(ConfigMap, f"n{number}") for number in range(220))
+        return finis.DONE
+
+    async with rig.running(controller(None, cleanup, reads=[ConfigMap])):
+        widget = await rig.held(await rig.make())
+        await rig.kube.delete(widget)
+        await rig.gone(widget)
+
+
+async def test_finalizer_calls_see_through_a_stale_object(rig):
+    stale = await rig.make()
+    held = await rig.kube.add_finalizer(stale, FINALIZER)
+    assert (await rig.kube.remove_finalizer(stale, FINALIZER)).finalizers == ()
+    assert (await rig.kube.add_finalizer(held, FINALIZER)).generation == stale.generation
+    assert (await rig.kube.refresh(stale)).finalizers == (FINALIZER,)
+
+
+def test_a_wait_never_spins():
+    assert [finis.Wait("x", seconds=s).seconds for s in (-1, 0, float("nan"), 2)] == [0.05] * 3 + [
+        2
+    ]

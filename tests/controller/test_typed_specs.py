@@ -58,7 +58,6 @@ async def test_the_generated_crd_validates_defaults_and_round_trips(rig):
     spec = {
         "engine": "mysql",
         "backup": {"sizeGb": 3},
-        "mode": None,
         "port": "sql",
         "limits": {"cpu": 0.5},
         "extra": {"deep": {"er": [1]}},
@@ -67,7 +66,7 @@ async def test_the_generated_crd_validates_defaults_and_round_trips(rig):
         "key": "YQ==",
         "tree": {"children": [{"children": [{"children": []}]}]},
     }
-    stored = await rig.make("full", Database, spec=spec)
+    stored = await rig.make("full", Database, spec={**spec, "mode": None})
     assert stored["spec"].items() >= {**spec, "tier": "tin", "disk": {"sizeGb": 1}}.items()
     typed = (await rig.kube.get(Database, "full")).spec
     assert (typed.tier, typed.backup, typed.key) == (Tier.TIN, Disk(3), b"a")
@@ -83,7 +82,9 @@ async def test_a_spec_that_does_not_fit_is_named_and_can_be_deleted(rig):
         sizes.append(obj.spec.size_gb)
 
     async with rig.running(controller(reconcile, kind=typed)):
-        never = await rig.says(await rig.make("a", spec={"sizeGb": "x"}), "InvalidSpec", "spec.sizeGb")
+        never = await rig.says(
+            await rig.make("a", spec={"sizeGb": "x"}), "InvalidSpec", "spec.sizeGb"
+        )
         assert not never.finalizers
         broken = await rig.held(await rig.make("b", spec={"sizeGb": 2}))
         await rig.settled()

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from finis._base.diagnosis import Diagnosis
     from finis._base.objects import Object
 
+SHORTEST_WAIT = 0.05
+
 
 class Error(Exception):
     """Base of every error that finis raises."""
@@ -108,7 +110,8 @@ class Wait(Error):
     def __init__(self, reason: str, seconds: float = 10) -> None:
         super().__init__(reason)
         self.reason = reason
-        self.seconds = seconds
+        # A deadline that has passed gives zero or less, which would spin.
+        self.seconds = max(SHORTEST_WAIT, seconds)
 
 
 class Blocked(Error):

@@ -312,7 +312,8 @@ class Client:
 
         An object that is being deleted accepts none: check the result before relying on it.
         """
-        return await add_finalizers(self._api, obj, names)
+        current = await self._trusted(obj) if set(names) <= set(obj.finalizers) else obj
+        return current and await add_finalizers(self._api, current, names)
 
     async def remove_finalizer(
         self, obj: Object[Spec], *names: str, if_unchanged: bool = False
@@ -321,11 +322,20 @@ class Client:
 
         With `if_unchanged`, any change since `obj` was read raises `Conflict`.
         """
-        return await remove_finalizers(self._api, obj, names, if_unchanged=if_unchanged)
+        idle = set(names).isdisjoint(obj.finalizers) and not if_unchanged
+        current = await self._trusted(obj) if idle else obj
+        if current is None:
+            return None
+        return await remove_finalizers(self._api, current, names, if_unchanged=if_unchanged)
 
     async def event(self, obj: Object, reason: str, message: str, *, warning: bool = False) -> bool:
         """Record an Event, if the server takes it. Returns False for a recent repeat, not sent."""
         return await self._events.send(obj, reason, message, warning=warning)
+
+    async def _trusted(self, obj: Object[Spec]) -> Object[Spec] | None:
+        """A state in which "nothing to do" can be believed, since no write will check it."""
+        # A Loop's pass is run again if its state was stale, and must cost nothing if it was not.
+        return obj if self._api.observer else await self.refresh(obj)
 
     async def _place(
         self, manifest: Mapping[str, Any], namespace: str | None

@@ -20,6 +20,7 @@ from finis._controller.needs import (
     Confirm,
     Create,
     Delete,
+    Discover,
     Fetch,
     Hold,
     Need,
@@ -66,6 +67,8 @@ class Commit:
         match need:
             case Fetch():
                 await world.fetch(need.wanted, metadata_only=need.metadata_only)
+            case Discover():
+                await world.discover(need.kind)
             case Confirm():
                 await world.confirm(need.kind)
             case Create():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from finis._base.errors import Blocked, InputError, NotServed, Wait
+from finis._base.errors import SHORTEST_WAIT, Blocked, InputError, NotServed, Wait
 from finis._base.kind import Kind, Spec, kind_of
 from finis._base.objects import Object, describe, view
 from finis._base.selectors import Selector, SelectorLike
@@ -139,7 +139,7 @@ class Context:
 
     def recheck(self, seconds: float) -> None:
         """Run again after that long, though nothing changed. The shortest of several counts."""
-        earlier = self._staged.recheck
+        earlier, seconds = self._staged.recheck, max(SHORTEST_WAIT, seconds)
         self._staged.recheck = seconds if earlier is None else min(earlier, seconds)
 
     def serves(self, kind: Kind) -> bool:

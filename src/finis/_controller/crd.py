@@ -125,8 +125,10 @@ def _structural(node: Schema, definitions: Schema, inside: tuple[str, ...]) -> S
     if node.get("default", ...) is None:
         del node["default"]
     if "enum" in node:
-        node["enum"] = [value for value in node["enum"] if value is not None]
-        types = {_JSON_TYPES[type(value)] for value in node["enum"]}
+        # The server matches no null against an enum. Where it is not nullable, it drops the null.
+        node.pop("nullable", None)
+        values = node["enum"] = [value for value in node["enum"] if value is not None]
+        types = {_JSON_TYPES[type(value)] for value in values}
         if len(types) == 1:
             node.setdefault("type", types.pop())
     for bound in ("Minimum", "Maximum"):

@@ -7,8 +7,10 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from finis._base import metrics
+from finis._base.errors import NotServed
 from finis._base.kind import Kind
 from finis._base.objects import Change, Object
+from finis._base.resource import Resource
 from finis._base.selectors import Selector
 from finis._controller.children import ChildWriter
 from finis._controller.controller import Controller
@@ -107,6 +109,15 @@ class Engine:
     def watch_everything(self, kind: Kind) -> Cache:
         self._everything[kind] = self.ctx.watch(self.metadata_watches[kind])
         return self._everything[kind]
+
+    async def served(self, kind: Kind) -> Resource | None:
+        """None only where no version of the kind is served, so that it can have no objects."""
+        try:
+            return await self.api.resource(kind)
+        except NotServed:
+            if await self.api.discovery.versions(kind.group, kind.kind):
+                raise
+            return None
 
     async def reread(self, obj: Object) -> Object | None:
         """The object as the server has it now; None if this UID is gone."""

@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from finis._base.errors import Blocked, InputError, NotServed, Wait
+from finis._base.errors import Blocked, InputError, Wait
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._controller.needs import Record
@@ -114,15 +114,10 @@ class Holds:
             if self._listed[0] < wanted:
                 self._lists_begun += 1
                 number, held, engine = self._lists_begun, set[str](), self._engine
-                kind = engine.controller.kind
-                try:
-                    resource = await engine.api.resource(kind)
+                if resource := await engine.served(engine.controller.kind):
                     pages = engine.api.pages(resource, engine.ctx.namespace, metadata_only=True)
                     async for page in pages:
                         held.update(uid for obj in page.objects for uid in self._held_by(obj))
-                except NotServed:
-                    if await engine.api.discovery.versions(kind.group, kind.kind):
-                        raise
                 self._listed = number, held
             return self._listed[1]
 

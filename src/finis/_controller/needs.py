@@ -105,6 +105,13 @@ class Fetch(Need):
 
 
 @dataclass(eq=False)
+class Discover(Need):
+    """Ask the server whether it serves a kind."""
+
+    kind: Kind
+
+
+@dataclass(eq=False)
 class Confirm(Need):
     """Ask the server for the children of a kind."""
 

@@ -17,7 +17,7 @@ from finis._controller.commit import Again, Commit
 from finis._controller.context import Context
 from finis._controller.controller import DONE, Outcome
 from finis._controller.invoke import Handler
-from finis._controller.needs import Need, Pause, Staged
+from finis._controller.needs import Fetch, Need, Pause, Staged
 from finis._controller.reasons import is_fault, reason_for
 from finis._controller.subject import Gone, Overtaken, Subject
 from finis._controller.world import LiveWorld
@@ -30,7 +30,9 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("finis")
 # A handler that needs something new each time that it runs would never end its pass.
-_MOST_RUNS = 200
+# Reads are cheap and are forgotten between passes, so a pass may make many more of those.
+_MOST_RUNS = 5000
+_WRITE_COST = 25
 # Whatever a paused pass waits for wakes it; this is for when that is not watched.
 _PAUSE_SECONDS = 300
 
@@ -48,6 +50,7 @@ class Pass:
         self._world = LiveWorld(engine, key, subject.obj.uid)
         self._commit = Commit(engine, subject, self._world)
         self._cleaned: set[str] = set()
+        self._budget = _MOST_RUNS
         self._after: float | None = None
         self._error: Exception | None = None
         self._write_error: Exception | None = None
@@ -74,14 +77,15 @@ class Pass:
 
     async def _steps(self) -> None:
         try:
-            for _ in range(_MOST_RUNS):
+            while self._budget > 0:
+                self._budget -= 1
                 try:
                     if await self._step():
                         return
                 except Again:
                     continue
             raise Error(
-                f"the handler ran {_MOST_RUNS} times in one pass and still needs something new: "
+                "the handler ran again and again in one pass, and still needs something new: "
                 "do its names, pins or status change each time?"
             )
         except (Exception, Pause) as stop:
@@ -157,6 +161,8 @@ class Pass:
                 said = "None" if result is None else f"a {type(result).__name__}"
                 raise Error(f"the cleanup of {cleanup} returned {said}; only finis.DONE lets go")
         except Need as need:
+            if not isinstance(need, Fetch):
+                self._budget -= _WRITE_COST
             try:
                 await self._commit.meet(need, staged, obj)
             except Exception as error:

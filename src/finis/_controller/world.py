@@ -10,12 +10,13 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
-from finis._base.errors import ApiError, InputError, NotServed
+from finis._base.errors import ApiError, InputError
 from finis._base.kind import Kind
 from finis._base.objects import Object
+from finis._base.resource import Resource
 from finis._client.client import Client
 from finis._client.sync import SyncClient
-from finis._controller.needs import Confirm, Fetch, Place, Query
+from finis._controller.needs import Confirm, Discover, Fetch, Place, Query
 from finis._loop.cache import Cache
 from finis._loop.loop import Key
 from finis._rules.children import Standing, made_by, standing
@@ -65,6 +66,7 @@ class LiveWorld:
         self._uid = uid
         self._objects: dict[tuple[Place, bool], Object | None] = {}
         self._lists: dict[Query, list[Object]] = {}
+        self._discovered: dict[Kind, Resource | None] = {}
         self._children: dict[Kind, list[Object]] = {}
 
     @property
@@ -80,6 +82,11 @@ class LiveWorld:
     @_on_event_loop
     def namespaced(self, kind: Kind) -> bool | None:
         resource = self._engine.ctx.cache(kind).resource
+        if resource is None and self.live:
+            # A cleanup takes "not served" for "none left", and the watch can be behind.
+            if kind not in self._discovered:
+                raise Discover(kind)
+            resource = self._discovered[kind]
         return resource.namespaced if resource else None
 
     @_on_event_loop
@@ -152,21 +159,19 @@ class LiveWorld:
             if cache and cache.get(obj.name, namespace=obj.namespace):
                 engine.related.keep_body(obj)
 
+    async def discover(self, kind: Kind) -> Resource | None:
+        self._discovered[kind] = await self._engine.served(kind)
+        return self._discovered[kind]
+
     async def confirm(self, kind: Kind) -> builtins.list[Object]:
         """Ask the server for this object's children of a kind."""
         engine = self._engine
-        try:
-            listed = await engine.api.list(
-                await engine.api.resource(kind),
-                engine.ctx.namespace,
-                selector=f"{CONTROLLER_LABEL}={engine.name},{OWNER_LABEL}={self._uid}",
-                metadata_only=True,
-            )
-        except NotServed:
-            # Its objects went with it, unless only this version did.
-            if await engine.api.discovery.versions(kind.group, kind.kind):
-                raise
-            listed = []
+        resource = await self.discover(kind)
+        selector = f"{CONTROLLER_LABEL}={engine.name},{OWNER_LABEL}={self._uid}"
+        listed = []
+        if resource:
+            where = engine.ctx.namespace
+            listed = await engine.api.list(resource, where, selector=selector, metadata_only=True)
         self._children[kind] = [c for c in listed if made_by(c, engine.name, self._uid)]
         return self._children[kind]
 
