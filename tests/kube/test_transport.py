@@ -16,7 +16,7 @@ from finis._kube.status import failure
 from finis.kinds import ConfigMap
 from tests.kube.common import b64, config_map
 from tests.kube.forwarders import gateway, tunnel
-from tests.support import create, new_namespace, unique, until
+from tests.support import create, install_crd, new_namespace, unique, until
 
 ROOT_CA = "kube-root-ca.crt"
 
@@ -186,6 +186,26 @@ async def test_warnings_are_shown_once(kubeconfig, kube, namespace, caplog):
     assert heard == ['unknown field "dta"']
     await kube.create(config_map("c") | {f"field{number}": 1 for number in range(200)})
     assert 'the server warns: unknown field "field0"' in caplog.messages
+
+
+async def test_a_quiet_list_drops_its_warnings(kubeconfig, control_plane):
+    heard, kind = [], install_crd(control_plane, "deprecated.wire.test/v1", "Relic")
+    crd = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/relics.{kind.group}"
+    step = {"op": "add", "path": "/spec/versions/0/deprecated", "value": True}
+    control_plane.request("PATCH", crd, [step])
+    async with finis.connect(kubeconfig, on_warning=heard.append) as kube:
+
+        async def warns():
+            await kube.list(kind)
+            return heard
+
+        await until(warns)
+    heard.clear()
+    async with finis.connect(kubeconfig, on_warning=heard.append) as kube:
+        for quiet in (True, False):
+            pages = kube._api.pages(await kube.resource(kind), None, quiet=quiet)
+            assert [page.objects async for page in pages] == [[]]
+            assert len(heard) == (not quiet)
 
 
 async def test_failures_have_their_classes(kube, control_plane):

@@ -103,6 +103,7 @@ class Api:
         field_selector: str = "",
         metadata_only: bool = False,
         paged: bool = True,
+        quiet: bool = False,
     ) -> AsyncIterator[Page]:
         """A consistent list, page by page. Raises `Expired` if it outlives the server's history."""
         params = selection(selector, field_selector)
@@ -117,6 +118,7 @@ class Api:
                 what=f"list {resource.name}{where}",
                 params=params,
                 accept=_METADATA_LIST if metadata_only else JSON,
+                quiet=quiet,
                 repeatable=True,
             )
             page = _decode_list(body)

@@ -28,6 +28,7 @@ _READY = "/readyz?" + "&".join(
     f"exclude={check}" for check in ("etcd", "etcd-readiness", "kms-providers", "shutdown")
 )
 _STARTING = "the API server is not ready, and may not know all its kinds yet"
+STILL_STARTING = Unseen("custom resources", _STARTING)
 
 
 class _Named(msgspec.Struct, rename="camel"):
@@ -153,7 +154,7 @@ class Discovery:
         catalog = catalog or await self._refresh(self._started + 1 if refresh else self._valid_from)
         unseen = [Unseen(*entry) for entry in catalog.broken.items()]
         if not catalog.complete:
-            unseen.append(Unseen("custom resources", _STARTING))
+            unseen.append(STILL_STARTING)
         return list(catalog.preferred), unseen
 
     async def _look(self, find: Callable[[Catalog], T]) -> tuple[T, Catalog]:

@@ -120,12 +120,14 @@ class Transport:
         accept: str = JSON,
         repeatable: bool,
         sensitive: bool = False,
+        quiet: bool = False,
         before_send: Callable[[], None] | None = None,
     ) -> bytes:
         """The body of a successful reply. `what` completes "cannot ..." in an error.
 
         Only a `repeatable` request is sent again once the server may have acted on it. With
-        `sensitive`, errors and warnings leave out whatever could quote the body.
+        `sensitive`, errors and warnings leave out whatever could quote the body. `quiet` drops the
+        server's warnings.
         """
         url = self._url(path, params)
         media_type = None if body is None else content_type
@@ -158,7 +160,9 @@ class Transport:
                         retries = 0
                     asked = 0.0
                 else:
-                    self._note(method, reply, what if sensitive else None)
+                    self._note(method, reply)
+                    if not quiet:
+                        self._warn(reply, what if sensitive else None)
                     if reply.status < 300:
                         return content
                     error = _refusal(what, reply, content, sensitive)
@@ -198,7 +202,8 @@ class Transport:
                         content = await reply.read()
             except _FAULTS as fault:
                 raise self._lost(self._watches, "WATCH", what, fault, silence) from None
-            self._note("WATCH", reply, None)
+            self._note("WATCH", reply)
+            self._warn(reply, None)
             if reply.status == 200:
                 break
             refused = identity
@@ -264,14 +269,17 @@ class Transport:
             allow_redirects=False,
         )
 
-    def _note(self, method: str, reply: aiohttp.ClientResponse, secret: str | None) -> None:
+    def _note(self, method: str, reply: aiohttp.ClientResponse) -> None:
         shared, headers = self._shared, reply.headers
         shared.answered = True
         if (date := headers.get("Date")) and date != shared.date:
             shared.date, shared.dated = date, time.monotonic()
         for counter in shared.counters:
             counter(method, reply.status)
-        for header in headers.getall("Warning", ()):
+
+    def _warn(self, reply: aiohttp.ClientResponse, secret: str | None) -> None:
+        shared = self._shared
+        for header in reply.headers.getall("Warning", ()):
             for quoted in _WARNING.findall(header):
                 text = printable(re.sub(r"\\(.)", r"\1", quoted))
                 if secret:
