@@ -105,7 +105,10 @@ def _last_record(live: Json) -> Json:
 
 def _restore(merged: Json, live: Json) -> Json:
     kept = {field: live["metadata"][field] for field in _SERVERS if field in live["metadata"]}
-    restored = with_metadata(without_server_fields(merged), **kept)
+    # In metadata the server drops whatever is empty, so `labels: {}` is no reason for a write.
+    stripped = without_server_fields(merged)
+    metadata = {field: value for field, value in stripped["metadata"].items() if value}
+    restored = {**stripped, "metadata": {**metadata, **kept}}
     return {**restored, "status": live["status"]} if "status" in live else restored
 
 
