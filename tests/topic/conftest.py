@@ -21,7 +21,8 @@ def emulator():
 
 @pytest.fixture
 def site(control_plane, namespace, google):
-    return Site(control_plane, namespace, google)
+    with Site(control_plane, namespace, google) as place:
+        yield place
 
 
 @pytest.fixture

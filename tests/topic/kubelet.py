@@ -7,7 +7,9 @@ import threading
 from pathlib import Path
 
 from finis import ApiError
-from tests.support import get, run_finis, start_finis
+from tests.support import run_finis, start_finis
+
+_RUNNING = "test.example/running"
 
 
 class Kubelet:
@@ -33,16 +35,25 @@ class Kubelet:
     def pods(self, selector=""):
         return self._plane.request("GET", f"{self._pods}?labelSelector={selector}")["items"]
 
+    def claim(self, pod):
+        """As a Pod on a node does, this one now outlasts its deletion until it has stopped."""
+        self._patch(pod, {"finalizers": [_RUNNING]})
+
+    def execute(self, arguments, env):
+        return run_finis(*arguments, env=env)
+
     def run(self, pod):
         """Run a Job's Pod to its end."""
         arguments, env = self._process(pod)
-        done = run_finis(*arguments, env=env)
+        self.claim(pod)
+        done = self.execute(arguments, env)
         self.ran.append((env["ACTION"], env["PUBSUB_TOPIC_ID"], done.returncode))
         if done.returncode:
             # Kubernetes would spend over a minute on the three retries.
             job = pod["metadata"]["ownerReferences"][0]["name"]
             path = f"/apis/batch/v1/namespaces/{self._namespace}/jobs/{job}"
-            self._plane.request("PATCH", path, {"spec": {"backoffLimit": 0}})
+            with contextlib.suppress(ApiError):
+                self._plane.request("PATCH", path, {"spec": {"backoffLimit": 0}})
         [container] = pod["spec"]["containers"]
         ended = {"exitCode": done.returncode}
         if container["terminationMessagePolicy"] == "FallbackToLogsOnError":
@@ -51,6 +62,7 @@ class Kubelet:
         status |= {"ready": False, "restartCount": 0, "state": {"terminated": ended}}
         phase = "Failed" if done.returncode else "Succeeded"
         self._report(pod, phase=phase, containerStatuses=[status])
+        self._patch(pod, {"$deleteFromPrimitiveList/finalizers": [_RUNNING]})
 
     @contextlib.contextmanager
     def serving(self, pod):
@@ -60,23 +72,34 @@ class Kubelet:
             server.wait_for("from port")
             yield "http://127.0.0.1:" + re.search(r"from port (\d+)", server.output)[1]
 
+    def run_jobs(self):
+        for pod in self._pending("Never"):
+            # The Pod or its Secret may be deleted at any moment.
+            with contextlib.suppress(ApiError):
+                if environment(pod)["ACTION"] not in self.paused:
+                    self.run(pod)
+
     def _work(self):
-        while not self._stop.wait(0.15):
-            for pod in self.pods():
-                if pod["status"]["phase"] != "Pending" or "deletionTimestamp" in pod["metadata"]:
-                    continue
-                # The Pod or its Secret may be deleted at any moment.
+        while not self._stop.wait(0.2):
+            self.run_jobs()
+            for pod in self._pending("Always"):
                 with contextlib.suppress(ApiError):
-                    if pod["spec"]["restartPolicy"] == "Always":
-                        ready = [{"type": "Ready", "status": "True"}]
-                        self._report(pod, phase="Running", conditions=ready)
-                    elif environment(pod)["ACTION"] not in self.paused:
-                        self.run(pod)
+                    ready = [{"type": "Ready", "status": "True"}]
+                    self._report(pod, phase="Running", conditions=ready)
+
+    def _pending(self, restart_policy):
+        query = f"fieldSelector=status.phase=Pending,spec.restartPolicy={restart_policy}"
+        pods = self._plane.request("GET", f"{self._pods}?{query}")["items"]
+        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
 
     def _report(self, pod, **status):
         path = f"{self._pods}/{pod['metadata']['name']}/status"
-        if get(self._plane, path):
-            self._plane.request("PATCH", path, {"status": status})
+        self._plane.request("PATCH", path, {"status": status})
+
+    def _patch(self, pod, metadata):
+        path = f"{self._pods}/{pod['metadata']['name']}"
+        strategic = "application/strategic-merge-patch+json"
+        self._plane.request("PATCH", path, {"metadata": metadata}, content_type=strategic)
 
     def _process(self, pod):
         [container] = pod["spec"]["containers"]

@@ -1,8 +1,10 @@
 """One namespace with Topics in it, as their tenant and the controller's administrator see it."""
 
+import contextlib
 import functools
 import json
 
+from finis import ApiError
 from finis._controller.crd import crd_for
 from finis.controllers.topic import Topic
 from tests.support import create, eventually, get, run_finis, start_finis
@@ -30,6 +32,16 @@ class Site:
     def __init__(self, plane, namespace, pubsub):
         install(plane)
         self.plane, self.namespace, self.pubsub = plane, namespace, pubsub
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        # A Topic left behind would keep a later test from deleting a topic of the same name.
+        for topic in self.list("topics"):
+            with contextlib.suppress(ApiError):
+                self.patch(topic["metadata"]["name"], {"metadata": {"finalizers": None}})
+                self.delete(topic["metadata"]["name"])
 
     def controller(self, *flags, kubeconfig=None, env=None):
         env = {**IMAGES, **self.pubsub.environment(), **(env or {})}

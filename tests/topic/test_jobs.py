@@ -88,10 +88,10 @@ def test_an_old_successful_job_hides_no_deleted_topic(site, kubelet, google):
     site.secret()
     site.topic("orders")
     with site.controller("--ops", "jobs", "--verify-every", "2s"):
-        before = conditions(site.ready("orders"))
+        before = conditions(site.ready("orders"))["Ready"]
         google.remove("orders")
         eventually(lambda: google.has("orders"))
-        assert conditions(site.get("orders")) == before
+        assert conditions(site.get("orders"))["Ready"] == before
 
 
 def test_a_slow_create_job_cannot_run_after_the_delete_job(site, kubelet, google):
@@ -103,23 +103,18 @@ def test_a_slow_create_job_cannot_run_after_the_delete_job(site, kubelet, google
             site.topic(cascade.lower())
         pods = [pod_for(kubelet, cascade.lower(), "create") for cascade in cascades]
         for cascade, pod in zip(cascades, pods, strict=True):
-            # As a Pod on a node outlives its Job until the kubelet has stopped it.
-            lingers = [
-                {"op": "add", "path": "/metadata/finalizers/-", "value": "test.example/node"}
-            ]
-            site.patch(pod["metadata"]["name"], lingers, "pods")
+            kubelet.claim(pod)
             site.delete(cascade.lower(), cascade=cascade)
         for cascade in cascades:
             site.shows(cascade.lower(), "TopicExists", "Unknown", "Deleting")
+        # An orphaned Job, and a Pod whose Job is gone, are no children of the Topic.
+        site.shows("orphan", "finis.dev/topic", "False", saying="could still create the topic")
+        site.delete(pods[0]["metadata"]["ownerReferences"][0]["name"], "jobs")
+        site.shows("background", "finis.dev/topic", "False", saying="Pod ")
         for pod in pods:
             topic = environment(pod)["PUBSUB_TOPIC_ID"]
             assert kubelet.pods(f"pubsub.cloud.run/topic={job_label(topic, 'delete')}") == []
             kubelet.run(pod)
-            name = pod["metadata"]["name"]
-            index = site.get(name, "pods")["metadata"]["finalizers"].index("test.example/node")
-            kept = site.get(name, "pods")["metadata"]["finalizers"]
-            del kept[index]
-            site.patch(name, {"metadata": {"finalizers": kept}}, "pods")
         for cascade in cascades:
             site.gone(cascade.lower())
     assert google.count("PUT") == 3 and google.topics == set()

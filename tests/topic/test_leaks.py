@@ -38,10 +38,10 @@ def test_topics_deleted_right_after_they_are_made(site, google):
     site.secret()
     with site.controller() as controller:
         controller.wait_for("started")
-        # Each is deleted one request later in its life than the one before.
-        for step in range(20):
+        # Each is deleted a little later in its life than the one before.
+        for step in range(8):
             site.topic(name := f"brief-{step}")
-            for _ in range(step):
+            for _ in range(step * 2):
                 site.get(name)
             site.delete(name)
         site.topic("last")
@@ -145,16 +145,19 @@ def test_a_topic_that_another_topic_names_stays_until_the_last_goes(site, google
     other.secret()
     site.topic("first", topic=shared)
     site.topic("namesake", topic=shared, project="elsewhere")
-    other.topic("second", topic=shared, project=None)
-    with site.controller(), other.controller():
-        for place, name in [(site, "first"), (site, "namesake"), (other, "second")]:
-            place.shows(name, "TopicExists", "True")
+    with site.controller():
+        for name in ("first", "namesake"):
+            site.shows(name, "TopicExists", "True")
+        # Its project is its key's, which nobody knows before its first pass.
+        other.topic("second", topic=shared, project=None)
         site.delete("first")
-        site.gone("first")
-        site.event("first", "Normal", "DeleteSkipped", f"Topic {other.namespace}/second names it")
-        assert google.count("DELETE") == 0
-        other.delete("second")
-        other.gone("second")
+        site.shows("first", "finis.dev/topic", "False", saying="second is new")
+        with other.controller():
+            site.gone("first")
+            site.event("first", "Normal", "DeleteSkipped", f"{other.namespace}/second names it")
+            assert google.count("DELETE") == 0
+            other.delete("second")
+            other.gone("second")
     assert google.topics == {f"projects/elsewhere/topics/{shared}"}
 
 

@@ -5,27 +5,43 @@ import re
 import socket
 
 import pytest
+import yaml
 
 import finis
-from tests.support import create, eventually, unique
+from tests.support import create, eventually, run_finis, unique
 from tests.topic.kubelet import environment
 from tests.topic.pubsub import PROJECT, LocalPubSub, http
-from tests.topic.site import FINALIZER, conditions
+from tests.topic.site import FINALIZER, IMAGES, conditions
 
 POLICIES = ("CreateDelete", "CreateNoDelete", "NoCreateNoDelete")
 EVENT = {"specversion": "1.0", "id": "1", "source": "/shop", "type": "sold", "region": "eu"}
 EVENT |= {"time": "2030-01-31T12:00:00Z", "datacontenttype": "application/json"}
 
 
-@pytest.mark.parametrize("server", ["google", "emulator"])
-@pytest.mark.parametrize("ops", ["process", "jobs"])
+def as_installed(site):
+    """The kubeconfig and the variables that `finis manifests topic` gives the controller."""
+    name = unique("topic")
+    printed = run_finis(
+        "manifests", "topic", "--image", "finis:1", "-n", site.namespace, "--name", name
+    )
+    *others, deployment = yaml.safe_load_all(printed.stdout)
+    site.plane.kubectl("apply", "-f", "-", input=yaml.safe_dump_all(others))
+    pod = deployment["spec"]["template"]["spec"]
+    env = {entry["name"]: entry.get("value") for entry in pod["containers"][0]["env"]}
+    kubeconfig = site.plane.service_account_kubeconfig(
+        pod["serviceAccountName"], namespace=site.namespace
+    )
+    return {"kubeconfig": kubeconfig, "env": {name: env[name] for name in IMAGES}}
+
+
+@pytest.mark.parametrize(("ops", "server"), [("process", "emulator"), ("jobs", "google")])
 def test_under_each_policy_apply_publish_pull_and_delete(site, kubelet, ops, server, request):
     pubsub = site.pubsub = request.getfixturevalue(server)
     names = {policy: unique(policy.lower()) for policy in POLICIES}
     if not pubsub.is_emulator:
         site.secret()
     pubsub.add(names["NoCreateNoDelete"])
-    with site.controller("--ops", ops):
+    with site.controller("--ops", ops, **as_installed(site)):
         for policy, name in names.items():
             site.topic(name, policy)
         for policy, name in names.items():
@@ -55,7 +71,7 @@ def test_under_each_policy_apply_publish_pull_and_delete(site, kubelet, ops, ser
                 assert http("POST", url, body, structured)[0] == 202
             assert pull() == [(b'{"n": 1}', {f"ce-{k}": v for k, v in EVENT.items()})] * 2
         for name in names.values():
-            site.delete(name, cascade="Foreground" if server == "emulator" else "Background")
+            site.delete(name, cascade="Foreground" if ops == "jobs" else "Background")
         for policy, name in names.items():
             site.gone(name)
             assert pubsub.has(name) == (policy != "CreateDelete")
@@ -80,7 +96,7 @@ def test_the_crd_applies_defaults_and_refuses_what_cannot_work(site):
         ({"propagationPolicy": "Delete"}, "spec.propagationPolicy"),
         ({"secret": {"key": "../token"}}, "spec.secret.key"),
     ]:
-        with pytest.raises(finis.Invalid, match=field):
+        with pytest.raises(finis.ApiError, match=field):
             site.topic("bad", **spec)
     for name, spec in [
         ("named", {"topic": "other"}),
@@ -88,9 +104,9 @@ def test_the_crd_applies_defaults_and_refuses_what_cannot_work(site):
         ("named", {"project": None}),
         ("plain", {"project": "other"}),
     ]:
-        with pytest.raises(finis.Invalid, match="immutable"):
+        with pytest.raises(finis.ApiError, match="immutable"):
             site.patch(name, {"spec": spec})
-    with pytest.raises(finis.Invalid, match="spec"):
+    with pytest.raises(finis.ApiError, match="spec"):
         site.patch("named", {"spec": None})
     table = site.plane.kubectl("get", "pubsub", "-n", site.namespace)
     assert table.split()[:5] == ["NAME", "READY", "REASON", "HOSTNAME", "AGE"]

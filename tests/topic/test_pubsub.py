@@ -164,6 +164,7 @@ def test_a_bad_key_is_named_and_never_quoted(google):
         (google.key(client_email=7), "has no client_email"),
         (google.key(private_key=""), "has no private_key"),
         (google.key(private_key="hunter2"), "has a private_key that is no RSA key"),
+        (google.key(private_key="A" * 9999), "has a private_key of over 4096 bits"),
         (google.key(private_key=elliptic), "has a private_key that is no RSA key"),
     ]:
         with pytest.raises(finis.ConfigError) as failure:

@@ -100,9 +100,9 @@ class _Topics:
 
         workloads = Workloads(self._settings, topic, name, secret)
         if access:
+            ctx.recheck(self._settings.verify_every)
             async with self._turn(name):
                 await access.pubsub.perform(action, name)
-            ctx.recheck(self._settings.verify_every)
         else:
             ctx.job("topic", workloads.job(action), every=self._settings.verify_every)
         return workloads

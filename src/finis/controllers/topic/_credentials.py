@@ -22,6 +22,8 @@ TOKEN_ENDPOINT = "https://oauth2.googleapis.com/token"
 _SCOPE = "https://www.googleapis.com/auth/pubsub"
 _GRANT = "urn:ietf:params:oauth:grant-type:jwt-bearer"
 _RENEW_EARLY_SECONDS = 120
+# Loading a key checks its primes, which for a huge one would stall every tenant for minutes.
+_MAX_PEM_LENGTH = 3500
 
 
 def google(module: str = "auth") -> Any:
@@ -59,6 +61,8 @@ class Key:
         for required in ("client_email", "private_key"):
             if required not in text:
                 raise finis.ConfigError(f"{source} has no {required}")
+        if len(text["private_key"]) > _MAX_PEM_LENGTH:
+            raise finis.ConfigError(f"{source} has a private_key of over 4096 bits")
         signers = google("auth.crypt").RSASigner
         try:
             signer = signers.from_string(text["private_key"], text.get("private_key_id"))

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from datetime import UTC, datetime, timedelta
+
 import finis
 from finis.controllers.topic._manifests import TOPIC_LABEL, job_label
 from finis.controllers.topic._pubsub import TopicName
 from finis.controllers.topic._resource import Topic, TopicObject
 from finis.controllers.topic._status import find, truth
 from finis.kinds import Job, Pod
+
+# After that, a Topic without a status is taken to be in a namespace that no controller serves.
+_FIRST_PASS_WITHIN = timedelta(minutes=2)
 
 
 async def wait_for_creation(topic: TopicObject, kube: finis.Client) -> None:
@@ -37,7 +42,17 @@ async def other_user(
         # Not `other.spec`: one malformed Topic must not hold up every deletion.
         spec, status = other.get("spec") or {}, other.status
         project = status.get("projectId") or spec.get("project") or default_project
-        same_id = (status.get("topicId") or spec.get("topic")) == name.id
-        if not other.deleting and same_id and project == name.project:
+        if other.deleting or (status.get("topicId") or spec.get("topic")) != name.id:
+            continue
+        if project in (None, name.project) and _awaits_first_pass(other):
+            # Its key may name this project. And were it deleted before it has recorded the topic,
+            # it would leave behind what we left to it.
+            raise finis.Wait(f"{other} is new, and may name the same topic", seconds=1)
+        if project == name.project:
             return other
     return None
+
+
+def _awaits_first_pass(topic: TopicObject) -> bool:
+    age = datetime.now(UTC) - topic.created if topic.created else _FIRST_PASS_WITHIN
+    return not topic.status and age < _FIRST_PASS_WITHIN

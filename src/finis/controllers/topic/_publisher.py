@@ -46,7 +46,7 @@ def _declare(workloads: Workloads, ctx: finis.Context) -> tuple[Mapping[str, Any
         return find(status, "Ready"), (status.get("address") or {}).get("url") or ""
     if settings.publisher == "knative":
         problem = "Knative Serving is not installed: install it, or use --publisher deployment"
-        mark(ctx, PUBLISHER_READY, False, "PublisherStatus", problem)
+        mark(ctx, PUBLISHER_READY, False, "KnativeMissing", problem)
         raise finis.Blocked(problem)
     service = ctx.child(workloads.service())
     deployment = ctx.child(workloads.deployment())
