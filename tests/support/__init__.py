@@ -1,5 +1,6 @@
 """What the tests share. CONTRIBUTING.md describes it."""
 
+from finis.testing import eventually, until
 from tests.support.cluster import (
     create,
     get,
@@ -12,7 +13,6 @@ from tests.support.cluster import (
     user_with_role,
 )
 from tests.support.command import ROOT, Background, run_finis, start_finis, start_python
-from tests.support.waiting import eventually, until
 
 __all__ = [
     "ROOT",

@@ -5,7 +5,7 @@ import secrets
 
 from finis._base.errors import ApiError
 from finis._base.kind import Kind
-from tests.support.waiting import eventually
+from finis.testing import eventually
 
 RBAC = "rbac.authorization.k8s.io"
 

@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from finis.testing import eventually
 from finis.testing._processes import ProcessGroup
-from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 FINIS = Path(sys.executable).with_name("finis")

@@ -2,8 +2,8 @@
 
 import contextlib
 
+from finis.testing import eventually
 from tests.support.cluster import aggregated_discovery, get
-from tests.support.waiting import eventually
 
 ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 API_SERVICES = "/apis/apiregistration.k8s.io/v1/apiservices"

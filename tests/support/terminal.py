@@ -7,8 +7,9 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from tests.support.command import FINIS
 from tests.support.waiting import eventually
+
+from tests.support.command import FINIS
 
 # The terminal has to be the controlling one for Ctrl-C to become a signal.
 _LOGIN = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"

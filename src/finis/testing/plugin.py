@@ -1,23 +1,28 @@
-"""The pytest plugin. Every pytest run beside finis loads it, so it imports nothing until asked."""
+"""The pytest plugin. Every pytest run beside finis loads it, so it imports nothing until asked.
+
+Every name starts with `finis`, and no fixture is async, so that no other plugin is needed.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
-    from finis.testing import ControlPlane
+    from finis._client.sync import SyncClient
+    from finis._controller.serve import Runnable
+    from finis.testing import ControlPlane, Exploration, FaultProxy
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("finis")
-    group.addoption(
+    parser.getgroup("finis").addoption(
         "--finis-kubeconfig",
         metavar="FILE",
-        help="run against this cluster instead of starting a control plane",
+        help="test against this kubeconfig's cluster instead of starting a control plane",
     )
 
 
@@ -26,8 +31,126 @@ def finis_plane(pytestconfig: pytest.Config) -> Iterator[ControlPlane]:
     """A control plane for the whole session."""
     from finis.testing import ControlPlane
 
-    if given := pytestconfig.getoption("finis_kubeconfig"):
-        yield ControlPlane.attach(Path(given).parent)
-    else:
-        with ControlPlane() as plane:
-            yield plane
+    with contextlib.ExitStack() as stack, _briefly():
+        given = _given(pytestconfig)
+        if given and given.name != "kubeconfig":
+            pytest.fail(
+                f"this test needs a control plane of finis's own, and {given} is not the "
+                "kubeconfig that `finis plane up` printed; finis_kubeconfig works on any cluster",
+                pytrace=False,
+            )
+        yield ControlPlane.attach(given.parent) if given else stack.enter_context(ControlPlane())
+
+
+@pytest.fixture(scope="session")
+def finis_kubeconfig(request: pytest.FixtureRequest) -> Path:
+    """The kubeconfig of `finis_plane`, or the one given with --finis-kubeconfig."""
+    return _given(request.config) or request.getfixturevalue("finis_plane").kubeconfig
+
+
+@pytest.fixture
+def finis_kube(finis_kubeconfig: Path) -> Iterator[SyncClient]:
+    """A blocking client whose namespace is new, and is deleted after the test."""
+    from finis import sync
+    from finis.kinds import ServiceAccount
+    from finis.testing import eventually
+
+    metadata = {"generateName": "finis-test-"}
+    with sync.connect(finis_kubeconfig) as kube:
+        with _briefly():
+            created = kube.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+        try:
+            kube.namespace = created.name
+            eventually(
+                lambda: kube.list(ServiceAccount), "the account without which Pods are refused"
+            )
+            yield kube
+        finally:
+            kube.delete(created)
+
+
+@pytest.fixture
+def finis_namespace(finis_kube: SyncClient) -> str:
+    """The name of a new namespace: that of `finis_kube`."""
+    return finis_kube.namespace
+
+
+@pytest.fixture
+def finis_proxy(finis_kubeconfig: Path, finis_namespace: str) -> Iterator[FaultProxy]:
+    """A fault proxy in front of the cluster."""
+    from finis.testing import FaultProxy
+
+    with FaultProxy(finis_kubeconfig, namespace=finis_namespace) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def finis_run(
+    request: pytest.FixtureRequest, finis_kubeconfig: Path, finis_kube: SyncClient
+) -> Iterator[Callable[..., None]]:
+    """`finis_run(controller, ...)` runs controllers in `finis_namespace` until the test ends.
+
+    Then it deletes their objects, and waits for the cleanups before it stops them. If the test also
+    asks for `finis_proxy`, they talk through it.
+    """
+    from finis import Controller
+    from finis.testing import running
+
+    proxied = "finis_proxy" in request.fixturenames
+    kubeconfig = request.getfixturevalue("finis_proxy").kubeconfig if proxied else finis_kubeconfig
+    namespace = finis_kube.namespace
+
+    def delete_objects(controller: Controller) -> None:
+        # Cluster-scoped objects may be someone else's.
+        if finis_kube.resource(controller.kind).namespaced:
+            for obj in finis_kube.list(controller.kind, namespace=namespace):
+                with _briefly():
+                    finis_kube.delete_and_wait(obj, cascade="background", timeout=60)
+
+    with contextlib.ExitStack() as stack:
+
+        def run(*controllers: Runnable) -> None:
+            stack.enter_context(running(*controllers, kubeconfig=kubeconfig, namespace=namespace))
+            for controller in controllers:
+                if isinstance(controller, Controller):
+                    stack.callback(delete_objects, controller)
+
+        yield run
+
+
+@pytest.fixture
+def finis_explore(finis_kubeconfig: Path, finis_namespace: str) -> Callable[..., Exploration]:
+    """`finis.testing.explore` in `finis_namespace`, for a test that is not async."""
+    import asyncio
+
+    from finis.testing import Counterexample, explore
+
+    def run(*arguments: Any, **options: Any) -> Exploration:
+        __tracebackhide__ = True
+        options = {"kubeconfig": finis_kubeconfig, "namespace": finis_namespace, **options}
+        try:
+            return asyncio.run(explore(*arguments, **options))
+        except Counterexample as found:
+            # The steps are the report; our own frames would only bury them.
+            raise found.with_traceback(None) from None
+
+    return run
+
+
+def _given(config: pytest.Config) -> Path | None:
+    given = config.getoption("finis_kubeconfig")
+    if given == "":
+        # Mostly an unset shell variable, and the user believes that their cluster is under test.
+        pytest.fail("--finis-kubeconfig is empty: name a file, or leave it out", pytrace=False)
+    return given and config.invocation_params.dir / Path(given).expanduser()
+
+
+@contextlib.contextmanager
+def _briefly() -> Iterator[None]:
+    """Our errors say all that there is to say, so they fail a test without a traceback."""
+    from finis import Error
+
+    try:
+        yield
+    except Error as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
