@@ -1,11 +1,12 @@
 """Set up and inspect a cluster without finis's own client, so that it is not its own witness."""
 
+import contextlib
 import functools
 import secrets
 
 from finis._base.errors import ApiError
 from finis._base.kind import Kind
-from finis.testing import eventually
+from finis.testing import PlaneError, eventually
 
 RBAC = "rbac.authorization.k8s.io"
 
@@ -47,8 +48,8 @@ def install_crd(
 ):
     """Apply a CRD, wait until it is served, and return its `Kind`.
 
-    With `collected`, also wait until the garbage collector knows it, which takes up to 30 s the
-    first time. Install all of a module's CRDs first, and ask for that on the last.
+    With `collected`, also wait until the garbage collector knows it, which takes a restart of the
+    controller manager. Install all of a module's CRDs first, and ask for that on the last.
     """
     group, version = api_version.split("/")
     names = {"kind": kind, "plural": f"{kind.lower()}s", **names}
@@ -147,6 +148,9 @@ def _await_collector(plane, api_version, kind):
     probe = {"apiVersion": api_version, "kind": kind, "metadata": metadata}
     create(plane, probe, "default")
     path = path_of(plane, probe, "default")
+    # A plane of another process cannot be restarted, which only means a longer wait.
+    with contextlib.suppress(PlaneError):
+        plane.restart_controller_manager()
     eventually(lambda: get(plane, path) is None, f"the collector to notice {kind}", timeout=150)
 
 

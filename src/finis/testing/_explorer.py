@@ -52,6 +52,7 @@ async def explore(
     controller, and each restart calls it.
     """
     __tracebackhide__ = True
+    restart: Callable[[], Controller]
     restart = (lambda: controller) if isinstance(controller, Controller) else controller
     first = restart() if callable(restart) else None
     if not isinstance(first, Controller):

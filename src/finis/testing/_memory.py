@@ -6,7 +6,7 @@ import builtins
 import time
 import uuid
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import msgspec
 
@@ -66,11 +66,11 @@ class MemoryWorld:
 
     @property
     def kube(self) -> Client:
-        return self._kube or _no_client("kube")
+        return cast("Client", self._kube or _no_client("kube"))
 
     @property
     def sync_kube(self) -> SyncClient:
-        return self._kube or _no_client("sync_kube")
+        return cast("SyncClient", self._kube or _no_client("sync_kube"))
 
     def namespaced(self, kind: Kind) -> bool | None:
         return None if kind in self._unserved else self._is_namespaced(kind)

@@ -1,4 +1,4 @@
-"""One process of a controller, as the crash explorer runs it: every step is a chance for a fault."""
+"""One process of a controller, as the crash explorer runs it: each step can meet a fault."""
 
 from __future__ import annotations
 

@@ -203,11 +203,7 @@ class ControlPlane:
     @contextlib.contextmanager
     def api_server_down(self) -> Iterator[None]:
         """Kill the API server, and start it again on the same port when the block ends."""
-        if "kube-apiserver" not in self._running:
-            raise PlaneError("only the process that started an API server can restart it")
-        process = self._running.pop("kube-apiserver")
-        process.kill()
-        process.wait()
+        self._kill("kube-apiserver")
         try:
             yield
         finally:
@@ -217,6 +213,11 @@ class ControlPlane:
         """Watches break, and one that resumes from before the last write gets 410."""
         with self.api_server_down():
             pass
+
+    def restart_controller_manager(self) -> None:
+        """The garbage collector then knows new CRDs at once, where it may otherwise take 30 s."""
+        self._kill("kube-controller-manager")
+        self._spawn("kube-controller-manager", _servers.controller_manager())
 
     def compact(self) -> None:
         """Discard etcd's history, so that continue tokens and old resourceVersions expire."""
@@ -303,6 +304,13 @@ class ControlPlane:
             )
         except OSError as error:
             raise PlaneError(f"cannot run {self.binaries / name}: {error.strerror}") from error
+
+    def _kill(self, name: str) -> None:
+        if name not in self._running:
+            raise PlaneError(f"only the process that started {name} can restart it")
+        process = self._running.pop(name)
+        process.kill()
+        process.wait()
 
     def _start_api_server(self) -> None:
         flags = _servers.api_server(self._port, self._etcd_port, audit=self._audit)

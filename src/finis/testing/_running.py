@@ -107,4 +107,4 @@ async def ensure_served(kube: Client, kind: Kind) -> None:
     if not await served():
         with contextlib.suppress(Conflict):
             await kube.create(crd_for(kind))
-        await until(served, f"{kind} to be served; does a CRD without that version exist?")
+        _ = await until(served, f"{kind} to be served; does a CRD without that version exist?")

@@ -16,7 +16,7 @@ class Mishap(Enum):
 
 
 class Point(NamedTuple):
-    """A moment that can be found again in another life. It holds no name, as those may be random."""
+    """A moment that can be found again in another life. It has no names: they may be random."""
 
     # How many times the user has acted: created, edited or deleted the object.
     phase: int
