@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 import finis
+from finis.kinds import ConfigMap, Secret
 from finis.testing import Counterexample, explore
 from finis.testing._running import ensure_served
 from tests.support import ROOT

@@ -31,7 +31,9 @@ def play(kubeconfig: Path | None, context: str | None) -> None:
     with ExitStack() as stack:
         plane = None
         if kubeconfig is None:
-            output.say(("Starting etcd, kube-apiserver and kube-controller-manager...", "bold cyan"))
+            output.say(
+                ("Starting etcd, kube-apiserver and kube-controller-manager...", "bold cyan")
+            )
             plane = stack.enter_context(ControlPlane())
             kubeconfig = plane.kubeconfig
         kubectl = str(plane.binaries / "kubectl") if plane else shutil.which("kubectl")
@@ -142,7 +144,9 @@ def _enter_namespace(shell: Shell, context: str | None) -> None:
     (shell.folder / ".context").write_text(json.dumps({**head, "contexts": contexts}))
     things = (f"namespace/{_NAMESPACE}", _CRD)
     if taken := shell.ask("kubectl", "get", *things, "--ignore-not-found", "-o", "name").split():
-        raise Refused(f"nothing was changed: the demo would delete {taken[0]}, which exists already")
+        raise Refused(
+            f"nothing was changed: the demo would delete {taken[0]}, which exists already"
+        )
     shell.ask("kubectl", "create", "namespace", _NAMESPACE)
 
 
