@@ -191,7 +191,7 @@ def test_ended_half_way_the_journal_covers_every_change(ending, scene, cli, prox
         proxy.pause(after=True, times=None, verb="patch", where=late) as unanswered,
         start_finis(*sweep, kubeconfig=proxy.kubeconfig) as sweeping,
     ):
-        eventually(lambda: unanswered.hits >= 32)
+        eventually(lambda: unanswered.hits >= 16)
         sweeping.process.send_signal(ending)
         code = sweeping.wait()
     if ending == signal.SIGINT:
@@ -199,7 +199,7 @@ def test_ended_half_way_the_journal_covers_every_change(ending, scene, cli, prox
         assert "remain" in sweeping.output
         assert str(journal) in sweeping.output
     changed = {name for name, held in scene.all_held().items() if not held}
-    assert 32 <= len(changed) < 120
+    assert 16 <= len(changed) < 120
     assert changed <= set(names(entries(journal)))
     cli("restore", journal, "--yes")
     assert all(held == [OLD] for held in scene.all_held().values())

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import finis
 
-_WORKERS = 32
+# Each costs a TLS handshake, and they share the syncs of the journal.
+_WORKERS = 16
 
 
 @dataclass
