@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import finis
-from finis.controllers.sweep import Sweep
+from finis.controllers.sweep import Outcome, Sweep
 from finis.controllers.sweep._admiralty import finalizer_of
 from finis.controllers.sweep._batch import Batched
 from finis.controllers.sweep._journal import read
+from finis.controllers.sweep._outcome import work_through
 
 VERSION_1 = Path(__file__).with_name("journal-v1.jsonl").read_bytes()
 WHOLE = VERSION_1[: VERSION_1.rindex(b"\n") + 1]
@@ -128,3 +129,15 @@ async def test_a_batch_never_hands_out_a_run_that_began_before_the_call():
     batched = Batched(work)
     await asyncio.gather(*map(caller, range(50)))
     assert runs < 10
+
+
+@pytest.mark.parametrize(("error", "tries"), [(finis.Unreachable, 16), (finis.Error, 100)])
+async def test_only_a_silent_server_ends_the_work_early(error, tries):
+    tried, outcome = [], Outcome()
+
+    async def change(ref):
+        tried.append(ref)
+        raise error("no")
+
+    await work_through(range(100), change, outcome, None)
+    assert (len(tried), len(outcome.failed)) == (tries, 100)

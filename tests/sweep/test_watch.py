@@ -1,8 +1,10 @@
 """`finis sweep --watch`, and the Admiralty preset."""
 
 import pytest
+import yaml
 
 from finis.controllers.sweep._admiralty import finalizer_of
+from finis.testing import FaultProxy
 from tests.support import (
     create,
     eventually,
@@ -11,6 +13,7 @@ from tests.support import (
     path_of,
     start_finis,
     unique,
+    user_with_role,
 )
 from tests.sweep.scene import OLD, OTHER, Scene, entries, finalizers_at, names
 
@@ -96,7 +99,20 @@ def test_admiralty_once(scene, targets, cli, proxy):
     assert (scene.held("b", "secrets"), scene.held("c", "serviceaccounts")) == (known, [GONE])
 
 
-def test_admiralty_watch_follows_the_targets(scene, targets, proxy, journal):
+@pytest.fixture
+def least_privileged(cli, control_plane, namespace, tmp_path):
+    """A proxy for a user who has just the rules that the preset's Loop declares."""
+    source = tmp_path / "sweeper.py"
+    source.write_text("from finis.controllers.sweep import *\nsweeper = loop(ADMIRALTY)\n")
+    documents = yaml.safe_load_all(cli("manifests", source).stdout)
+    [rules] = [each["rules"] for each in documents if each["kind"] == "ClusterRole"]
+    assert "*" not in str(rules)
+    with FaultProxy(user_with_role(control_plane, None, *rules), namespace=namespace) as proxy:
+        yield proxy
+
+
+def test_admiralty_watch_follows_the_targets(scene, targets, least_privileged, journal):
+    proxy = least_privileged
     (first_path, first), (last_path, last) = targets(scene.namespace), targets()
     scene.add("a", first, last, GONE)
     flags = ("--preset", "admiralty", "--watch", "--yes", "--journal", journal)
@@ -114,3 +130,4 @@ def test_admiralty_watch_follows_the_targets(scene, targets, proxy, journal):
         scene.plane.request("DELETE", last_path)
         watching.wait_for("the list of finalizers in use is empty")
         assert scene.held("a") == [last]
+    assert ("b", f"Removed {GONE}") in scene.events("FinalizerSwept")
