@@ -74,18 +74,21 @@ def test_admiralty_names(namespace, name, expected):
 
 
 def test_a_journal_cut_anywhere_gives_its_whole_lines(journal):
-    for size in range(len(WHOLE)):
-        for padding in (b"", b"\0" * 9):
-            journal.write_bytes(WHOLE[:size] + padding)
-            removed, torn = read(journal)
-            assert len(removed) == WHOLE[: size + 1].count(b"\n")
-            assert bool(torn) == (size > 0 and b"\n" not in WHOLE[size - 1 : size + 1])
+    tokens = r'[-1.5e+30,null,true,false,"é👩\u001b\"\\"]'.encode()
+    whole = WHOLE.replace(b'"size":3', b'"size":' + tokens)
+    for size in range(len(whole)):
+        journal.write_bytes(whole[:size] + b"\0" * (size % 3))
+        removed, torn = read(journal)
+        assert len(removed) == whole[: size + 1].count(b"\n")
+        assert bool(torn) == (size > 0 and b"\n" not in whole[size - 1 : size + 1])
 
 
 def test_a_journal_as_an_editor_saves_it(journal):
     journal.write_bytes(WHOLE)
     clean = read(journal)
     journal.write_bytes(b"\xef\xbb\xbf" + WHOLE.replace(b"\n", b" \r\n\r\n"))
+    assert read(journal) == clean
+    journal.write_bytes(WHOLE.replace(b"\n", b"\r"))
     assert read(journal) == clean
 
 
@@ -99,6 +102,7 @@ def test_a_journal_as_an_editor_saves_it(journal):
         (WHOLE.replace(b'"uid"', b'"id"'), "line 1 is damaged: .*uid"),
         (WHOLE.replace(b'"version":1', b'"version":"1"'), "line 1 is damaged: .*version"),
         (b'{\n  "changed": []\n}\n', "line 2 is not from a journal"),
+        (WHOLE.replace(b"}\n", b",}\n"), "line 1 is damaged"),
         (b'{"changed": []}', "not from a journal"),
         (WHOLE.decode().encode("utf-16"), "UTF-8"),
     ],

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import secrets
 import stat
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ Location: TypeAlias = str | os.PathLike[str]
 VERSION = 1
 _FORMAT = "finis-journal"
 _START = f'{{"format":"{_FORMAT}"'
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 
 
 class _Header(msgspec.Struct):
@@ -129,7 +131,7 @@ def read(path: Location) -> tuple[dict[finis.Ref, list[str]], list[int]]:
     removed: dict[finis.Ref, list[str]] = {}
     torn: list[int] = []
     try:
-        with Path(path).open(encoding="utf-8-sig", errors="replace", newline="\n") as lines:
+        with Path(path).open(encoding="utf-8-sig", errors="replace") as lines:
             for number, line in enumerate(lines, 1):
                 # A power cut can leave zeros where the end of a file should be.
                 if not (line := line.strip(" \t\r\n\0")):
@@ -147,17 +149,18 @@ def read(path: Location) -> tuple[dict[finis.Ref, list[str]], list[int]]:
 
 
 def _parse(line: str, where: str) -> _Entry | None:
+    """The entry, or None if the line is the start of one."""
+    header = None
     try:
         header = msgspec.json.decode(line, type=_Header)
     except msgspec.DecodeError as error:
-        if line[: len(_START)] == _START[: len(line)] and len(line) > 1:
-            if isinstance(error, msgspec.ValidationError):
-                raise finis.InputError(f"{where} is damaged: {error}") from None
-            return None
-        header = None
+        if line.startswith(_START[: len(line)]):
+            # Any other fault may hide a change that was made, and must not pass with a warning.
+            outside_strings = _STRING.sub("", line)
+            if outside_strings.count("{") > outside_strings.count("}"):
+                return None
+            raise finis.InputError(f"{where} is damaged: {error}") from None
     if header is None or header.format != _FORMAT:
-        if line == "{":  # Cut after one byte, or a JSON document, which the next line shows.
-            return None
         raise finis.InputError(
             f"{where} is not from a journal of finis, which is UTF-8 with one JSON entry a line"
         )
