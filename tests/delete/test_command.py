@@ -100,6 +100,7 @@ def test_bad_input_anywhere_deletes_nothing(scene, tmp_path):
     for args, text, message in [
         (["-f", tmp_path], "", "b.yaml, line 4"),
         (["-f", "-"], elsewhere, "line 2: ConfigMap b is in namespace other, but -n says"),
+        (["-f", "-"], stream(first, {**first, "kind": "Configmap"}), "is spelled ConfigMap"),
         (["cm/a", "secrt/b"], "", "did you mean secret"),
     ]:
         done = scene.finis(*args, input=text)

@@ -55,8 +55,8 @@ def test_every_form_names_the_same_objects(tmp_path, form):
 BROKEN = {
     "line 9: found a tab character": f"{YAML_A}---\nkind: X\n\tname: b\n",
     "line 7: apiVersion is given twice": YAML_A + YAML_B,
-    "line 8: the object that starts here has no apiVersion": f"{YAML_A}---\nkind: X\n",
-    "line 1: the object that starts here has no metadata.name": YAML_A.replace("name", "nme"),
+    "line 8: the object has no apiVersion": f"{YAML_A}---\nkind: X\n",
+    "line 1: the object has no metadata.name": YAML_A.replace("name", "nme"),
     "line 1: this ConfigMap has only a generateName": YAML_A.replace("name", "generateName"),
     'line 4: metadata.name must be text: write it in quotes, "010"': YAML_A.replace(": a", ": 010"),
     "line 4: metadata.name must be text; is this a template": YAML_A.replace(
@@ -67,6 +67,7 @@ BROKEN = {
     "line 1: this is no Kubernetes object": "Error: chart not found".replace(":", ""),
     "line 1: render a kustomization": "apiVersion: kustomize.config.k8s.io/v1\nkind: Component",
     "line 3: it is not valid JSON": json.dumps(A) + "\n\n" + json.dumps(B)[:-3],
+    "line 1: item 2: the object has no kind": json.dumps([A, {"apiVersion": "v1"}]),
     "line 6: it is not UTF-8": YAML_A.encode("cp1252"),
     "line 6: YAML allows no character '\\x1b'": YAML_A.replace("é", "\x1b"),
     "line 1: it is nested more than 200": "- " * 1_000_000,

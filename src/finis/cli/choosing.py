@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from finis._base.errors import InputError
+from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._base.resource import Resource
 from finis._client.client import Client
@@ -63,9 +64,7 @@ async def _from_manifests(kube: Client, choice: Choice, chosen: Chosen) -> list[
         if kind not in resources:
             resources[kind] = await served(kube._api, kind)
             if not resources[kind]:
-                chosen.warnings.append(
-                    f"{where}: the cluster serves {kind} in no version, so it counts as absent"
-                )
+                chosen.warnings.append(await _not_served(kube, kind, where))
         if not resources[kind]:
             chosen.absent.append(Ref(kind.api_version, kind.kind, namespace, name))
             continue
@@ -78,6 +77,17 @@ async def _from_manifests(kube: Client, choice: Choice, chosen: Chosen) -> list[
             )
         refs.append(_ref(resource, namespace or kube.namespace, name))
     return refs
+
+
+async def _not_served(kube: Client, kind: Kind, where: str) -> str:
+    """The warning. A kind that is merely misspelt must not pass for one that has gone."""
+    warning = f"{where}: the cluster serves {kind} in no version, so it counts as absent"
+    resources, _ = await kube._api.discovery.resources()
+    alike = [r.kind for r in resources if r.kind.kind.lower() == kind.kind.lower()]
+    for other in alike:
+        if other.group == kind.group:
+            raise InputError(f"{where}: the kind {kind.kind} is spelled {other.kind}")
+    return warning + (f"; it does serve {alike[0]}, which is left alone" if alike else "")
 
 
 def _ref(resource: Resource, namespace: str, name: str) -> Ref:

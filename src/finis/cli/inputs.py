@@ -36,6 +36,7 @@ class Named(NamedTuple):
 class _Broken(Exception):
     def __init__(self, line: int, what: str) -> None:
         super().__init__(f"line {line}: {what}")
+        self.line, self.what = line, what
 
 
 class _Fields(dict[str, Any]):
@@ -205,8 +206,12 @@ def _plain(node: yaml.Node, merger: yaml.constructor.SafeConstructor) -> Any:
 
 def _objects(document: Any, label: str, line: int, implied: Kind | None = None) -> Iterator[Named]:
     if isinstance(document, list):
-        for item in document:
-            yield from _objects(item, label, line, implied)
+        for number, item in enumerate(document, 1):
+            try:
+                yield from _objects(item, label, line, implied)
+            except _Broken as error:
+                # JSON gives the line only of the list.
+                raise _Broken(error.line, f"item {number}: {error.what}") from None
         return
     if not isinstance(document, dict):
         raise _Broken(line, "this is no Kubernetes object, which has apiVersion, kind and metadata")
@@ -247,7 +252,7 @@ def _text(fields: dict[str, Any], field: str, line: int, default: str | None = N
     shown = field if field in ("apiVersion", "kind") else f"metadata.{field}"
     if value is None or value == "":
         if default is None:
-            raise _Broken(line, f"the object that starts here has no {shown}")
+            raise _Broken(line, f"the object has no {shown}")
         return default
     if isinstance(value, yaml.ScalarNode):
         raise _Broken(_line(value), f'{shown} must be text: write it in quotes, "{value.value}"')
