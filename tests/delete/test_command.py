@@ -34,6 +34,9 @@ def test_targets_by_name(scene):
     assert (scene.now(a), scene.now(b)) == (None, None)
     assert scene.is_intact(kept)
 
+    scene.add(widget("c"))
+    assert "warning" not in scene.finis("widget/c").stderr
+
     done = scene.finis("cm", "b", "a")
     assert done.stdout.splitlines() == [
         f"ConfigMap {scene.namespace}/b deleted",

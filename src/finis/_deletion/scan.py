@@ -12,6 +12,7 @@ from finis._base.objects import Object
 from finis._base.resource import Resource, Unseen
 from finis._deletion.together import each
 from finis._kube.api import Api
+from finis._kube.discovery import STILL_STARTING
 
 # Each reader holds one page, so this bounds memory as well as the load on the server.
 _READERS = 8
@@ -85,11 +86,10 @@ async def scannable(
     patience = _Patience(_PATIENCE_SECONDS)
     while True:
         served, unseen = await api.discovery.resources(refresh=True)
-        starting = [entry.reason for entry in unseen if entry.resource == "custom resources"]
-        if not (insist and starting):
+        if not (insist and STILL_STARTING in unseen):
             break
         if not await patience.wait():
-            raise ApiError("list the cluster's kinds", code=503, message=starting[0])
+            raise ApiError("list the cluster's kinds", code=503, message=STILL_STARTING.reason)
     names = {resource.name for resource in served}
     resources = [
         resource
@@ -110,7 +110,7 @@ async def _read(
 ) -> list[Object]:
     restarts = 0
     while True:
-        pages = api.pages(resource, namespace, selector=selector, metadata_only=True)
+        pages = api.pages(resource, namespace, selector=selector, metadata_only=True, quiet=True)
         try:
             return [obj async for page in pages for obj in page.objects if not keep or keep(obj)]
         except Expired:
