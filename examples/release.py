@@ -27,6 +27,9 @@ Database = finis.Kind("example.com/v1", "Database", spec=DatabaseSpec)
 
 
 def run_members(database: finis.Object[DatabaseSpec], ctx: finis.Context) -> None:
+    if finis.names.RELEASE_FINALIZER not in database.finalizers:
+        # A Database deleted now would vanish at once, and nothing would release its Pods.
+        raise finis.Wait("the release does not hold it yet")
     for number in range(database.spec.members):
         metadata = {
             "name": f"{database.name}-{number}",
