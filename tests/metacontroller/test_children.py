@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.metacontroller.hooks import Raw
 from tests.metacontroller.rig import RECORD, config_map, manifest, reference, rule, uid
 from tests.support import eventually, new_namespace, unique
 
@@ -284,3 +285,21 @@ def test_an_unreadable_record_is_an_error_and_not_a_change(rig):
     child = rig.patch(rig.wait("ConfigMap", "a"), edit)
     rig.event(parent, "SyncError", "is no JSON object")
     assert rig.read(child) == child
+
+
+@pytest.mark.parametrize("orphaned", [False, True])
+def test_a_child_that_changes_under_its_delete(rig, orphaned):
+    rig.decorator(rule("ConfigMap"), sync={"attachments": [config_map("a")]})
+    parent = rig.parent()
+    child = rig.wait("ConfigMap", "a")
+    rig.rest()
+    edit = {"metadata": {"ownerReferences": None}} if orphaned else {"data": {"busy": "1"}}
+    with rig.proxy.pause(verb="delete") as held:
+        want(rig)
+        rig.patch(parent, {"spec": {"n": 1}})
+        eventually(lambda: held.hits)
+        rig.hooks.replies["sync"] = Raw(429, headers={"Retry-After": "600"})
+        rig.patch(child, edit)
+    # The next pass, which does nothing, shows that this one has ended.
+    rig.poke(parent)
+    assert (rig.read(child) is not None) == orphaned

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import socket
 import urllib.request
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from finis.cli import metacontroller as cli
 from finis.cli.serving import Serving
 from tests.metacontroller.rig import TYPES, config_map, manifest, rule
 from tests.support import ROOT, eventually, get, new_namespace, start_finis, start_python
+from tests.support.command import FINIS, Background
 
 EXAMPLES = ROOT / "examples" / "metacontroller"
 
@@ -175,3 +177,24 @@ def test_many_parents_converge_and_then_cost_nothing(kubeconfig, metacontroller_
     with start_python(ROOT / "bench" / "metacontroller.py", *flags) as bench:
         assert bench.wait(240) == 0
         assert json.loads(bench.output)["converging"] == {"writes": 60, "hook_calls": 60}
+
+
+def test_the_docs(own_plane, tmp_path):
+    page = (ROOT / "docs" / "metacontroller.md").read_text()
+    try_it, way_out = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[:2]
+    port, copy = str(free_port()), tmp_path / "examples" / "metacontroller"
+    shutil.copytree(EXAMPLES, copy)
+    (copy / "tenants.yaml").write_text(
+        (EXAMPLES / "tenants.yaml").read_text().replace("8001", port)
+    )
+    script = f"""
+        trap 'kill $(jobs -p); wait' EXIT
+        {try_it.replace("8001", port)}
+        {way_out}
+        while kubectl get namespace shop -o yaml | grep metacontroller.io/; do sleep 0.2; done
+    """
+    environment = own_plane.environment()
+    environment["PATH"] = f"{FINIS.parent}:{environment['PATH']}"
+    with Background(["bash", "-ec", script], env=environment, cwd=tmp_path) as shell:
+        assert shell.wait(240) == 0
+    assert get(own_plane, "/api/v1/namespaces/shop/resourcequotas/tenant")

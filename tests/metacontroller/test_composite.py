@@ -123,3 +123,15 @@ def test_a_cluster_scoped_parent_has_children_everywhere_even_under_one_namespac
     parent = idle.parent(unique("p"), "Globe")
     idle.wait("ConfigMap", "a")
     assert list(idle.poke(parent).children["ConfigMap.v1"]) == [f"{idle.namespace}/a"]
+
+
+def test_the_status_of_a_parent_that_changes_during_every_call(rig):
+    def sync(call):
+        rig.patch(call.parent, {"spec": {"n": call.parent["metadata"]["generation"]}})
+        return {"status": {"saw": call.parent["metadata"]["generation"]}}
+
+    rig.composite(sync=sync)
+    parent = rig.parent()
+    stored = eventually(lambda: (now := rig.read(parent)).get("status") and now)
+    assert stored["status"]["saw"] == stored["status"]["observedGeneration"]
+    assert stored["status"]["saw"] < stored["metadata"]["generation"]

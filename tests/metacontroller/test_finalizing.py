@@ -240,3 +240,20 @@ def test_handing_back(rig, kubeconfig):
     assert done.returncode == 1 and f"still on Widget {rig.namespace}/p" in done.stderr
     assert rig.read(plain)["metadata"].keys().isdisjoint({"finalizers", "annotations"})
     assert (rig.finalizers(busy), len(rig.finalizers(parent))) == ([METACONTROLLER_HOLD], 2)
+
+
+def test_each_hook_has_its_own_version(rig):
+    rig.composite(rule("ConfigMap"), sync=wanting("a"), finalize=rig.hook("finalize", DONE, "v2"))
+    parent = rig.parent()
+    eventually(lambda: list(rig.hooks.last().children["ConfigMap.v1"]) == ["a"])
+    rig.delete(parent)
+    gone(rig, parent)
+    assert list(rig.hooks.last("finalize").children["ConfigMap.v1"]) == [f"{rig.namespace}/a"]
+
+
+def test_a_controller_that_cannot_be_held_does_not_start(rig):
+    with rig.proxy.fail(403, times=None, verb="patch", resource="decoratorcontrollers"):
+        parent, controller = rig.parent(), rig.decorator(sync={}, finalize={})
+        rig.event(controller, "CreateError", "cannot patch DecoratorController")
+        assert rig.finalizers(parent) == []
+    eventually(lambda: rig.finalizers(parent))

@@ -130,3 +130,10 @@ def test_no_hook_is_called_before_children_and_related_objects_are_listed(rig):
     assert eventually(lambda: rig.hooks.calls("sync"))[0].json["related"] == {
         "Secret.v1": {"s": secret}
     }
+
+
+def test_a_customize_reply_expires(rig, monkeypatch):
+    monkeypatch.setattr("finis.controllers.metacontroller._related._REMEMBERED_SECONDS", 0.2)
+    rig.decorator(sync={"resyncAfterSeconds": 0.05}, customize={"relatedResources": None})
+    rig.parent()
+    eventually(lambda: len(rig.hooks.calls("customize")) > 1)

@@ -14,7 +14,7 @@ from yarl import URL
 
 import finis
 from finis.controllers.metacontroller import _spec
-from finis.controllers.metacontroller._webhook import access_for, retry_after
+from finis.controllers.metacontroller._webhook import access_for, address, retry_after
 from tests.metacontroller.hooks import Hooks, Raw
 from tests.metacontroller.rig import config_map, manifest, rule, uid
 from tests.support import eventually, unique
@@ -239,6 +239,13 @@ def test_authorization(rig):
 def test_which_host_an_endpoint_config_is_for(url, host, applies):
     entry = _spec.EndpointConfig(host=host)
     assert (access_for(_spec.Webhook(), URL(url), [entry]) is entry) == applies
+
+
+def test_the_defaults_of_a_service():
+    def of(**service):
+        return address(_spec.Webhook(service=_spec.Service("a", "b", **service), path="/c?d"))
+
+    assert (of(), of(protocol="https")) == (URL("http://a.b:80/c?d"), URL("https://a.b:80/c?d"))
 
 
 def test_durations():

@@ -153,8 +153,7 @@ _option = functools.partial(click.option, show_default=True)
 def command(serving: Serving, connection: Connection, **flags: Any) -> None:
     """Run DecoratorControllers and CompositeControllers, in place of the Go Metacontroller.
 
-    Existing controller objects, webhooks and flags work unchanged. --workers defaults to 5 for
-    each controller. SIGTERM ends it cleanly.
+    Existing controller objects, webhooks and flags work unchanged. SIGTERM ends it cleanly.
     """
     if flags["hand_back"]:
         return _hand_back(connection, flags["target_label_selector"], flags["dry_run"])
@@ -172,11 +171,16 @@ def command(serving: Serving, connection: Connection, **flags: Any) -> None:
         events_burst=flags["events_burst"],
     )
     serving = serving._replace(
-        workers=click.get_current_context().params["workers"] or 5,
         lease=_lease(serving, flags),
         log_level=serving.log_level or flags["zap_log_level"],
     )
     return serving.run(_throttled(connection, flags), [loop], listen=_listeners(serving, flags))
+
+
+for _param in command.params:
+    if isinstance(_param, click.Option) and _param.name == "workers":
+        _param.default = 5
+        _param.help = "How many parents each controller works on at once.  [default: 5]"
 
 
 def _lease(serving: Serving, flags: dict[str, Any]) -> str | None:

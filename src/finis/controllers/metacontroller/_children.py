@@ -10,7 +10,11 @@ import finis
 from finis.controllers.metacontroller import _record
 from finis.controllers.metacontroller._definition import Definition
 from finis.controllers.metacontroller._gojson import Json, fingerprint, same
-from finis.controllers.metacontroller._ownership import owner_reference, within_reach
+from finis.controllers.metacontroller._ownership import (
+    DECORATOR_ANNOTATION,
+    owner_reference,
+    within_reach,
+)
 from finis.controllers.metacontroller._rollout import ChildId
 from finis.controllers.metacontroller._settings import Settings
 
@@ -173,8 +177,16 @@ class Children:
         )
 
     async def _delete(self, live: finis.Object) -> None:
-        # Not if it has changed: it may have been orphaned or taken over since the hook saw it.
-        await self.ctx.kube.delete(live, if_unchanged=True)
+        kube = self.ctx.kube
+        try:
+            # It may have been orphaned or taken over since the hook saw it.
+            await kube.delete(live, if_unchanged=True)
+        except finis.Conflict:
+            # Not always another pass: a busy child would outrun a slow hook for ever.
+            if fresh := await kube.refresh(live):
+                if _ties(fresh) != _ties(live):
+                    raise
+                await kube.delete(fresh, if_unchanged=True)
         self.outcome.changed = True
 
     def _is_settled(self, child: ChildId, live: finis.Object, manifest: Json) -> bool:
@@ -187,6 +199,11 @@ class Children:
 
 def _kind(manifest: Json) -> finis.Kind:
     return finis.Kind(manifest["apiVersion"], manifest["kind"])
+
+
+def _ties(live: finis.Object) -> object:
+    """All that decides whose child an object is."""
+    return live.controller, live.labels, live.annotations.get(DECORATOR_ANNOTATION)
 
 
 def _guard(live: finis.Object) -> dict[str, str]:

@@ -113,9 +113,13 @@ class Instance:
                 _log.warning("%s: %s", parent, message)
         # A Loop is not woken by its own writes, but a hook has to see them.
         after = 0 if work.outcome.changed else self._until_resync(memory)
+        errors = [*work.outcome.errors, *errors]
+        if any(isinstance(error, finis.NotServed) for error in errors):
+            # No watch tells of a CRD that is missing, and the back-off grows to many minutes.
+            after = min(after, self._settings.discovery_interval)
         if after < math.inf:
             ctx.enqueue(key, after)
-        if errors := [*work.outcome.errors, *errors]:
+        if errors:
             raise await self._report(ctx, parent, memory, errors)
         memory.races = 0
         return None

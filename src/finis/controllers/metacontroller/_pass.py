@@ -146,8 +146,9 @@ class Pass:
         if self._tends_children() and not (finalized and parent.deleting):
             await children.reconcile(self._selected(spec, reply) if desired is None else desired)
         try:
-            status = {**(reply.status or {}), "observedGeneration": parent.generation}
-            await self._write_status(status)
+            await self._own_status(
+                {**(reply.status or {}), "observedGeneration": parent.generation}
+            )
         except finis.Error as error:
             self.outcome.errors.append(error)
             # After a lost race, another pass can still store the final status.
@@ -273,6 +274,15 @@ class Pass:
     def _resync_after(self, seconds: float | None) -> None:
         if seconds and seconds > 0:
             self._memory.resync_at = min(self._memory.resync_at, time.monotonic() + seconds)
+
+    async def _own_status(self, status: Json) -> None:
+        """A composite's status is its hook's alone, so a busy parent need not wait for a lull."""
+        try:
+            await self._write_status(status)
+        except finis.Conflict:
+            if fresh := await self._kube.refresh(self._parent):
+                self._parent = fresh
+                await self._write_status(status)
 
     async def _write_status(self, status: Json) -> None:
         stored = self._parent.status

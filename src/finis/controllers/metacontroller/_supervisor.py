@@ -94,7 +94,11 @@ class _Supervisor:
         if finished:
             await self._stop(key, ctx)
         held = _hold.types_to_hold(controller, spec) | outstanding.types
-        stored = await _hold.store(ctx.kube, controller, name, held)
+        try:
+            stored = await _hold.store(ctx.kube, controller, name, held)
+        except finis.Forbidden as error:
+            await self._say(ctx, controller, "CreateError", str(error), warning=True)
+            raise
         if stored is None or not _same_orders(stored, controller):
             return 0
         if outstanding.types:
@@ -108,7 +112,9 @@ class _Supervisor:
                 waiting |= not await self._run(key, ctx, stored, spec, outstanding.resources)
         except finis.Error as error:
             reason = "SyncError" if isinstance(error, NoStatusSubresource) else "CreateError"
-            await self._say(ctx, stored, reason, f"Cannot start: {error}", warning=True)
+            started = key in self._running and self._running[key].announced
+            message = str(error) if started else f"Cannot start: {error}"
+            await self._say(ctx, stored, reason, message, warning=True)
             if isinstance(error, finis.InputError) and not waiting:
                 # Only an edit can help, and that wakes us.
                 return None
