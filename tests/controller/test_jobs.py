@@ -122,3 +122,13 @@ async def test_a_job_in_a_terminating_namespace_says_so(rig):
         await rig.kube.delete(widget)
         await rig.says(widget, "NamespaceTerminating", rig.namespace)
     await rig.kube.remove_finalizer(await rig.kube.refresh(widget), *widget.finalizers)
+
+
+async def test_under_the_orphan_finalizer_a_finished_job_stays(rig):
+    async with rig.running(controller(migrating, owns=[Job])):
+        widget = await rig.make(spec={"version": "1"}, finalizers=["orphan"])
+        await end(rig, await next_pod(rig))
+        await rig.when(widget, lambda o: o.status.get("observedGeneration"))
+        await rig.kube.patch(widget, {"spec": {"version": "2"}})
+        await rig.says(widget, "Waiting", "orphan")
+    assert not rig.sent(verb="delete")

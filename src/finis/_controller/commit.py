@@ -14,7 +14,7 @@ from finis._base.errors import ApiError, Conflict, Error, Forbidden, Invalid, Na
 from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._base.objects import Object
-from finis._controller.declare import as_json, waiting_for
+from finis._controller.declare import ORPHANING, as_json, waiting_for
 from finis._controller.jobs import JOB, record_run
 from finis._controller.needs import (
     Confirm,
@@ -124,7 +124,9 @@ class Commit:
         if reconciled:
             declared = staged.children.keys() | staged.jobs
             made = [child for kind in engine.controller.owns for child in self._world.made(kind)]
-            await self._delete([c for c in made if place_of(c) not in declared and not c.deleting])
+            spare = [c for c in made if place_of(c) not in declared and not c.deleting]
+            if spare and ORPHAN not in subject.obj.finalizers:
+                await self._delete(spare)
             await engine.holds.keep_only(subject, staged.holds)
         observed = reconciled and _speaks_for(seen, engine.name, staged)
         await self.status(staged, seen, None, observed=seen.generation if observed else None)
@@ -164,8 +166,6 @@ class Commit:
             or any(not child.controller for child in self._world.made(kind))
         ]
         while left := await self._unreferenced(kinds):
-            if ORPHAN in obj.finalizers:
-                raise Pause("its children are being orphaned")
             if not (alive := [child for child in left if not child.deleting]):
                 raise Pause(waiting_for(left))
             await self._delete(alive)
@@ -212,11 +212,8 @@ class Commit:
             await world.fetch(place)
 
     async def _delete(self, children: Collection[Object], *, foreground: bool = False) -> None:
-        if children and ORPHAN in self._subject.obj.finalizers:
-            # On a live object it only says how a later delete is meant. Nothing is lost by waiting.
-            if self._subject.obj.deleting:
-                raise Pause("its children are being orphaned")
-            return
+        if ORPHAN in self._subject.obj.finalizers:
+            raise Pause(ORPHANING)
         try:
             await self._engine.writer.delete(children, foreground=foreground)
         finally:

@@ -12,7 +12,7 @@ from finis._base.kind import Kind, Spec, kind_of
 from finis._base.objects import Object, describe, view
 from finis._base.selectors import Selector, SelectorLike
 from finis._controller.controller import Controller
-from finis._controller.declare import as_json, not_owned, plain_manifest, waiting_for
+from finis._controller.declare import ORPHANING, as_json, not_owned, plain_manifest, waiting_for
 from finis._controller.jobs import JOB, Jobs
 from finis._controller.needs import (
     Create,
@@ -239,7 +239,7 @@ class Context:
         if self._world.namespaced(self._declared(kind, "owns")) is None:
             return
         if ORPHAN in self._obj.finalizers:
-            raise Pause("its children are being orphaned")
+            raise Pause(ORPHANING)
         left = [
             child
             for child in self._world.confirmed(kind)

@@ -18,6 +18,7 @@ _SERVER_FIELDS = (
     "uid", "resourceVersion", "generation", "creationTimestamp", "deletionTimestamp",
     "deletionGracePeriodSeconds", "managedFields", "generateName",
 )  # fmt: skip
+ORPHANING = "it carries the finalizer orphan, so none of its children may be deleted"
 
 
 def as_json(value: object, what: str) -> Any:

@@ -16,6 +16,7 @@ from finis._base.objects import Object
 from finis._controller.controller import NAME
 from finis._controller.declare import not_owned, plain_manifest, waiting_for
 from finis._controller.needs import Create, Delete, Pause, Place, Record, RecordJob, Staged, World
+from finis._rules.builtin import ORPHAN
 from finis._rules.children import Child, Standing, digest, may_reference, standing
 from finis._rules.jobs import Next, Run, due_at, job_name, next_for
 from finis._rules.records import read_record
@@ -62,7 +63,7 @@ class Jobs:
             raise RecordJob(name, run, job)
         if job and step is Next.REPLACE:
             _make_way([job])
-        if job and step is Next.TIDY:
+        if job and step is Next.TIDY and ORPHAN not in self.obj.finalizers:
             raise Delete([job], foreground=False)
         if (due := due_at(run, every)) is not None:
             self.recheck(due - now)
