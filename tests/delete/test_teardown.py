@@ -9,6 +9,7 @@ import finis
 from finis.kinds import Namespace
 from tests.delete.scene import (
     HOLD,
+    POD,
     Scene,
     config_map,
     deployment,
@@ -27,6 +28,7 @@ from tests.support import (
     start_finis,
     start_python,
     unique,
+    user_with_role,
 )
 from tests.support.terminal import Terminal
 
@@ -227,6 +229,38 @@ def test_a_refused_delete_keeps_its_controller(scene, proxy):
     assert names(entry["object"] for entry in report["failed"]) == ["a"]
     assert names(entry["object"] for entry in report["remaining"]) == ["operator"]
     assert scene.is_intact(operator)
+
+
+def test_a_claim_does_not_hold_up_the_wave_of_its_pod(scene, kubeconfig, tmp_path):
+    parent = scene.add(config_map("parent", held=True))
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1"}}}
+    claim = scene.add(manifest("v1", "PersistentVolumeClaim", "c", owners=[parent], spec=spec))
+    volumes = [{"name": "v", "persistentVolumeClaim": {"claimName": "c"}}]
+    spec = {**POD, "nodeName": "node", "volumes": volumes, "terminationGracePeriodSeconds": 0}
+    pod = scene.add(manifest("v1", "Pod", "p", spec=spec))
+    (tmp_path / "m.json").write_text(stream(pod, parent))
+    with start_finis("delete", "-f", tmp_path, kubeconfig=kubeconfig) as command:
+        eventually(lambda: scene.is_deleting(parent))
+        assert scene.is_intact(pod)
+        scene.release(parent)
+        assert command.wait() == 0
+    assert scene.now(claim) is None
+
+
+def test_contents_that_the_user_may_not_delete_are_left_to_their_crd(scene):
+    kind = install_crd(scene.plane, f"{unique('g')}.finis.test/v1", "Crate")
+    crd = crd_of(scene.plane, kind)
+    held = scene.add(manifest(kind.api_version, "Crate", "held", held=True))
+    rules = (
+        rule("get delete", "customresourcedefinitions", "apiextensions.k8s.io"),
+        rule("list", "crates", kind.group),
+    )
+    user = user_with_role(scene.plane, None, *rules)
+    done = scene.finis(f"crd/{crd['metadata']['name']}", "-y", "--timeout=0.1", kubeconfig=user)
+    assert done.returncode == 3
+    assert f"you may not delete Crate {scene.namespace}/held" in done.stderr
+    eventually(lambda: scene.is_deleting(held))
+    scene.release(held)
 
 
 def test_a_crd_asks_before_it_takes_unnamed_objects_that_hold_finalizers(scene, kubeconfig):

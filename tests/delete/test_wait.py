@@ -181,6 +181,21 @@ async def test_a_user_who_may_only_get_and_delete(scene):
             await kube.delete_and_wait(Secret, "other")
 
 
+async def test_a_dependent_that_may_only_be_listed_is_waited_for(scene):
+    parent = scene.add(config_map("parent", held=True))
+    child = scene.add(manifest("v1", "Secret", "child", owners=[parent], held=True))
+    rules = rule("get delete", "configmaps"), rule("list", "secrets")
+    async with (
+        finis.connect(user_with_role(scene.plane, scene.namespace, *rules)) as kube,
+        deleting(kube, ConfigMap, "parent") as call,
+    ):
+        await until(lambda: scene.is_deleting(parent))
+        scene.release(parent)
+        await until(lambda: scene.is_deleting(child))
+        assert not (await asyncio.wait([call], timeout=1))[0]
+        scene.release(child)
+
+
 async def test_stuck_has_the_diagnosis_and_the_last_state(scene, kube):
     scene.add(config_map("a", held=True, data={"k": "v"}))
     with pytest.raises(finis.Stuck, match=f"ConfigMap {scene.namespace}/a .*{HOLD}") as stuck:
@@ -232,7 +247,7 @@ async def test_a_failing_diagnosis_does_not_hide_the_time_out(scene, kube, monke
     async def broken(*args):
         raise KeyError("a bug")
 
-    monkeypatch.setattr("finis._deletion.remains.diagnose", broken)
+    monkeypatch.setattr("finis._deletion.why.diagnose", broken)
     scene.add(config_map("a", held=True))
     with pytest.raises(finis.Stuck) as stuck:
         await kube.delete_and_wait(ConfigMap, "a", timeout=0)

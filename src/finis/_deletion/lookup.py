@@ -53,15 +53,27 @@ async def _in_any_version(
 async def _read(
     api: Api, resource: Resource, namespace: str | None, names: Collection[str], whole: bool
 ) -> dict[str, Object]:
-    found: dict[str, Object] = {}
+    async def by_get() -> dict[str, Object]:
+        found: dict[str, Object] = {}
 
-    async def get(name: str) -> None:
-        if obj := await api.find(resource, namespace, name, metadata_only=not whole):
-            found[name] = obj
+        async def get(name: str) -> None:
+            if obj := await api.find(resource, namespace, name, metadata_only=not whole):
+                found[name] = obj
 
-    if len(names) >= _WORTH_A_LIST and "list" in resource.verbs:
+        await each(names, get)
+        return found
+
+    async def by_list() -> dict[str, Object]:
+        listed = await api.list(resource, namespace, metadata_only=not whole)
+        return {obj.name: obj for obj in listed if obj.name in names}
+
+    if "list" not in resource.verbs:
+        return await by_get()
+    # A user may have either right without the other.
+    first, second = (by_list, by_get) if len(names) >= _WORTH_A_LIST else (by_get, by_list)
+    try:
+        return await first()
+    except Forbidden:
         with suppress(Forbidden):
-            listed = await api.list(resource, namespace, metadata_only=not whole)
-            return {obj.name: obj for obj in listed if obj.name in names}
-    await each(names, get)
-    return found
+            return await second()
+        raise

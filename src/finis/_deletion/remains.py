@@ -11,7 +11,6 @@ from typing import NamedTuple
 from finis._base.diagnosis import Blocker, Diagnosis
 from finis._base.objects import Object
 from finis._deletion.removal import Removal
-from finis._deletion.why import diagnose
 from finis._kube.api import Api
 from finis._rules.teardown import NAMESPACES
 
@@ -26,6 +25,9 @@ class Remain(NamedTuple):
 
 async def explain_remains(api: Api, removal: Removal) -> list[Remain]:
     """As `remains`, with a full diagnosis of what is awaited. A failure there is only noted."""
+    # Imported late: a delete that finishes never needs it.
+    from finis._deletion.why import diagnose
+
     awaited = removal.awaited
     try:
         async with asyncio.timeout(_DIAGNOSIS_SECONDS):

@@ -185,5 +185,7 @@ def _say_remaining(removal: Removal, left: Sequence[Remain] | None) -> None:
         if diagnoses:
             show(explain(diagnoses[0]) if len(diagnoses) == 1 else summarize(diagnoses))
     if untouched:
-        say(("Not deleted: ", "bold yellow"), some_of(untouched), ".")
-        say("The same command goes on from here.")
+        say()
+        listed = some_of(untouched) if len(untouched) <= 3 else tally(untouched)
+        say(("Not deleted yet: ", "bold yellow"), listed, ".")
+        say("Run the same command again to go on.")

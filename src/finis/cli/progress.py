@@ -16,7 +16,6 @@ from finis._base.report import label
 from finis._base.text import printable
 from finis._deletion.remains import waits_for
 from finis._deletion.removal import Removal
-from finis._deletion.why import diagnose
 from finis._kube.api import Api
 from finis.cli.output import console, count, is_fancy, note
 
@@ -41,8 +40,9 @@ async def with_progress(api: Api, removal: Removal, work: Awaitable[bool]) -> bo
 def tally(objects: Sequence[Object]) -> str:
     """`3 Buckets, 1 Secret`."""
     kinds = Counter(obj.kind.kind for obj in objects).most_common()
-    parts = [count(number, kind, _plural(kind)) for kind, number in kinds[:4]]
-    if rest := sum(number for _, number in kinds[4:]):
+    shown = len(kinds) if len(kinds) <= 5 else 4
+    parts = [count(number, kind, _plural(kind)) for kind, number in kinds[:shown]]
+    if rest := sum(number for _, number in kinds[shown:]):
         parts.append(f"{rest:,} more")
     return ", ".join(parts)
 
@@ -71,6 +71,8 @@ class _Progress:
         pause = _UNDIAGNOSED_SECONDS
         while True:
             await asyncio.sleep(pause)
+            from finis._deletion.why import diagnose
+
             pause = min(60, pause * 2)
             if sample := [objects[0] for objects in self._groups()[:_ROWS]]:
                 # It only adds detail to the display: nothing that goes wrong here ends the wait.
