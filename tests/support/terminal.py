@@ -7,8 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from tests.support.waiting import eventually
-
+from tests.support import eventually
 from tests.support.command import FINIS
 
 # The terminal has to be the controlling one for Ctrl-C to become a signal.
