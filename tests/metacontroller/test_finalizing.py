@@ -3,7 +3,7 @@
 import pytest
 
 from finis.names import METACONTROLLER_HOLD, METACONTROLLER_NAMESPACE_HOLD
-from tests.metacontroller.rig import config_map, finalizer, rule
+from tests.metacontroller.rig import config_map, finalizer, manifest, rule
 from tests.support import eventually, run_finis, unique
 
 OTHER = "meta.test/hold"
@@ -257,3 +257,20 @@ def test_a_controller_that_cannot_be_held_does_not_start(rig):
         rig.event(controller, "CreateError", "cannot patch DecoratorController")
         assert rig.finalizers(parent) == []
     eventually(lambda: rig.finalizers(parent))
+
+
+def test_an_uninstall_that_deletes_the_hooks_secret_first(rig, monkeypatch):
+    def finalize(call):
+        return {"finalized": "spec" in call.parent}
+
+    monkeypatch.setattr("finis.controllers.metacontroller._credentials._FRESH_SECONDS", 0)
+    secret = rig.create(manifest("Secret", "s", stringData={"token": "t"}))
+    token = {"secretRef": {"name": "s", "namespace": rig.namespace, "key": "token"}}
+    controller = rig.decorator(finalize=rig.hook("finalize", finalize, authorization=token))
+    parent = held(rig, controller)
+    for obj in (secret, parent, controller):
+        rig.delete(obj)
+    rig.event(controller, "Started", "generation 2")
+    rig.patch(parent, {"spec": {"done": True}})
+    gone(rig, parent, controller)
+    assert rig.hooks.last("finalize").headers["Authorization"] == "Bearer t"

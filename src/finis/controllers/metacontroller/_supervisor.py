@@ -15,6 +15,7 @@ from finis.controllers.metacontroller._definition import NoStatusSubresource, de
 from finis.controllers.metacontroller._events import Recorder
 from finis.controllers.metacontroller._instance import Instance
 from finis.controllers.metacontroller._settings import COMPONENT, Settings
+from finis.controllers.metacontroller._webhook import Webhook
 
 _log = logging.getLogger("finis")
 _FIRST_DELAY = 0.05
@@ -69,6 +70,7 @@ class _Supervisor:
         self._settings = settings
         self._recorder = recorder
         self._running: dict[finis.Key, _Running] = {}
+        self._hooks: dict[finis.Key, tuple[_spec.Spec, dict[str, Webhook]]] = {}
         self._delays: dict[finis.Key, float] = {}
         self._discovered = time.monotonic()
 
@@ -80,6 +82,7 @@ class _Supervisor:
             await self._stop(key, ctx)
         delay = self._delays.pop(key, _FIRST_DELAY)
         if controller is None:
+            self._hooks.pop(key, None)
             return None
         try:
             spec = _spec.spec_of(controller)
@@ -133,7 +136,10 @@ class _Supervisor:
         leaving: Sequence[finis.Resource],
     ) -> bool:
         """Have the controller running as the cluster now serves its types. True once it works."""
-        hooks = webhooks(controller, spec)
+        # Hooks outlive the restart that deletion causes: their Secrets are often gone by then.
+        if key not in self._hooks or self._hooks[key][0] != spec:
+            self._hooks[key] = spec, webhooks(controller, spec)
+        hooks = self._hooks[key][1]
         if time.monotonic() - self._discovered > self._settings.discovery_interval:
             # A miss is always checked with the server, but not a subresource that a CRD has gained.
             self._discovered = time.monotonic()
