@@ -2,6 +2,7 @@
 rule_files: [alerts.yaml]
 tests:
   - name: FinisDeletionStuck
+    interval: 1m
     input_series:
       - series: 'finis_terminating_oldest_seconds{job="a",controller="c",finalizer="f"}'
         values: 0+60x30
@@ -12,6 +13,7 @@ tests:
         eval_time: 25m
         exp_samples: [{value: 1}]
   - name: FinisPossibleLeak
+    interval: 1m
     input_series:
       - series: 'finis_possible_leaks_total{job="a",controller="c",finalizer="f"}'
         values: 0x10 1x20
@@ -22,6 +24,7 @@ tests:
         eval_time: 15m
         exp_samples: [{value: 1}]
   - name: FinisPassesFailing
+    interval: 1m
     input_series:
       - series: 'controller_runtime_reconcile_errors_total{job="a",controller="c"}'
         values: 0+5x30
@@ -36,6 +39,7 @@ tests:
         eval_time: 25m
         exp_samples: [{value: 1}]
   - name: FinisWorkersBusy
+    interval: 1m
     input_series:
       - series: 'controller_runtime_active_workers{job="a",controller="c"}'
         values: 1x5 16x25
@@ -50,6 +54,7 @@ tests:
         eval_time: 25m
         exp_samples: [{value: 1}]
   - name: FinisWatchDown
+    interval: 1m
     input_series:
       - series: 'finis_watch_up{job="a",kind="Bucket"}'
         values: 1x10 0x20
@@ -60,6 +65,7 @@ tests:
         eval_time: 20m
         exp_samples: [{value: 1}]
   - name: FinisEventLoopBlocked
+    interval: 1m
     input_series:
       - series: 'finis_event_loop_blocked_total{job="a",controller="c"}'
         values: 0x10 1x20
@@ -70,6 +76,7 @@ tests:
         eval_time: 15m
         exp_samples: [{value: 1}]
   - name: FinisNoLeader
+    interval: 1m
     input_series:
       - series: 'leader_election_master_status{job="a",instance="1",name="l"}'
         values: 1x10 0x20
@@ -84,6 +91,7 @@ tests:
         eval_time: 15m
         exp_samples: [{value: 1}]
   - name: FinisControllerDown
+    interval: 1m
     input_series:
       - series: 'finis_cached_objects{job="a"}'
         values: 1x10 stale

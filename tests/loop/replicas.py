@@ -23,8 +23,9 @@ class Entry(NamedTuple):
 
 
 class Replicas(ExitStack):
-    def __init__(self, plane, namespace, folder):
+    def __init__(self, plane, namespace, folder, *, echo=True):
         super().__init__()
+        self.echo = echo
         self.plane, self.namespace = plane, namespace
         self.leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._journal = folder / "journal"
@@ -36,15 +37,17 @@ class Replicas(ExitStack):
             path = f"/api/v1/namespaces/{self.namespace}/configmaps"
             self.plane.request("POST", path, {"metadata": metadata})
 
-    def start(self, name, *flags, duration=6, kubeconfig=None, lease="lock", every=0.3):
-        return self.enter_context(
+    def start(self, name, *flags, duration=15, kubeconfig=None, script=SCRIPT, every=0.3):
+        process = self.enter_context(
             start_finis(
-                *("run", SCRIPT, "-n", self.namespace, "--listen", "127.0.0.1:0", *flags),
-                *("--lease", f"{self.namespace}/{lease}", "--lease-duration", duration),
+                *("run", script, "-n", self.namespace, "--listen", "127.0.0.1:0", *flags),
+                *("--lease", f"{self.namespace}/lock", "--lease-duration", duration),
                 kubeconfig=kubeconfig or self.plane.kubeconfig,
                 env={"REPLICA": name, "JOURNAL": self._journal, "EVERY": every},
             )
         )
+        self.callback(lambda: print(f"--- {name}\n{process.output[-3000:]}") if self.echo else None)
+        return process
 
     def standby(self, name, *flags, **options):
         process = self.start(name, *flags, **options)

@@ -1,105 +1,63 @@
-"""Leader election, between real processes. bench/failover.py times it at full size."""
+"""Failover between real processes, with the default timings. bench/failover.py times it.
 
-import asyncio
+Each scenario mostly waits for a Lease to run out, so they all run side by side.
+"""
+
 import signal
 import time
-from datetime import UTC, datetime, timedelta
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
-import finis
-from finis._loop.lease import holders
-from finis.kinds import ConfigMap
+from finis.testing import FaultProxy
 from finis.testing._processes import ProcessGroup
-from tests.loop.replicas import port_of, scrape, seconds
-from tests.loop.serving import config_map, serving
-from tests.support import eventually, rule, unique, until, user_with_role
+from tests.loop.replicas import Replicas, port_of, scrape, seconds
+from tests.support import eventually, new_namespace
 
-NAMES = [f"object-{n}" for n in range(8)]
+NAMES = ["a", "b", "c"]
 
 
-def test_guarantee_10_one_actor_per_object(replicas, proxy):
-    """Through a pause, a cut and a kill, passes begin only on the replica with the Lease."""
+def losing_the_leader(fault, replicas, folder):
     replicas.load(*NAMES)
-    paused = replicas.start("paused")
-    replicas.first_pass("paused")
-    cut = replicas.standby("cut", kubeconfig=proxy.kubeconfig)
-    assert scrape(port_of(paused))("leader_election_master_status", name="lock") == 1
-    assert scrape(port_of(cut))("leader_election_master_status", name="lock") == 0
-    assert scrape(port_of(cut))("finis_cached_objects") == len(NAMES)
-    won = {"paused": seconds(replicas.lease()["acquireTime"])}
-    renewed = {}
+    proxy = replicas.enter_context(FaultProxy(replicas.plane.kubeconfig))
+    leader = replicas.start("leader", kubeconfig=proxy.kubeconfig, every=1)
+    replicas.first_pass("leader")
+    standby = replicas.standby("standby", every=1)
+    assert scrape(port_of(leader))("leader_election_master_status", name="lock") == 1
+    assert scrape(port_of(standby))("leader_election_master_status", name="lock") == 0
+    assert scrape(port_of(standby))("finis_cached_objects") == len(NAMES)
+    leases = [replicas.lease()]
+    if fault == "cut":
+        replicas.enter_context(proxy.cut())
+    else:
+        leader.process.send_signal(signal.Signals[fault])
 
-    def fail_over(old, new):
-        def last_renewal():
-            lease = replicas.lease()
-            if lease["leaseTransitions"] < len(won):
-                renewed[old] = seconds(lease["renewTime"])
-            return replicas.begun(new)
+    def taken_over():
+        leases.append(replicas.lease())
+        return leases[-1]["leaseTransitions"]
 
-        eventually(last_renewal)
-        won[new] = seconds(replicas.lease()["acquireTime"])
-        assert won[new] >= renewed[old] + 6
-
-    paused.process.send_signal(signal.SIGSTOP)
-    fail_over("paused", "cut")
-    paused.process.send_signal(signal.SIGCONT)
-    assert paused.wait() == 1
-    assert "lock" in paused.output.splitlines()[-1]
-
-    killed = replicas.standby("killed")
-    with proxy.cut():
-        fail_over("cut", "killed")
-        assert cut.wait() == 1
-
-    replicas.standby("last")
-    killed.kill()
-    fail_over("killed", "last")
-
-    for replica, since in won.items():
-        began = [entry.time for entry in replicas.begun(replica)]
-        # It may act for two thirds of the duration; the rest is room for a slow test machine.
-        assert since <= began[0] <= began[-1] <= renewed.get(replica, time.time()) + 5
+    eventually(taken_over)
+    renewed, won = seconds(leases[-2]["renewTime"]), seconds(leases[-1]["acquireTime"])
+    leader.process.send_signal(signal.SIGCONT)
+    assert leader.wait() == (-signal.SIGKILL if fault == "SIGKILL" else 1)
+    assert renewed + 15 <= won <= replicas.first_pass("standby")
+    # Its term is 10 s. A pass is let in a moment before its handler reads the clock.
+    assert replicas.begun("leader")[-1].time < renewed + 11
 
 
-async def test_guarantee_10_no_pass_and_no_write_after_the_deadline(proxy, kube, namespace):
-    """The event loop is held up past the deadline, so that only the fence stands in the way."""
-    first, second = [await kube.create(config_map(name, load="on")) for name in ("a", "b")]
-    passes, refused = [], []
-
-    async def handle(key, ctx):
-        passes.append(key.name)
-        election = ctx._runner.runtime.election
-        election.deadline -= 15
-        try:
-            await ctx.kube.patch(first, {"data": {"late": "yes"}})
-        except finis.Error as error:
-            refused.append(str(error))
-
-    loop = finis.Loop("fenced", [ConfigMap], handle, selector="load")
-    options = {"namespace": namespace, "lease": "lock", "workers": 1}
-    with pytest.raises(finis.Error, match=f"lost Lease {namespace}/lock"):
-        await finis.serve(loop, kubeconfig=proxy.kubeconfig, **options)
-    assert passes == ["a"]
-    assert refused == [f"this replica does not hold Lease {namespace}/lock, and may not act"]
-    assert proxy.count(verb="write", resource="configmaps") == 0
-    assert (await kube.refresh(second)).resource_version == second.resource_version
-
-
-@pytest.mark.parametrize("how", ["thread", "block"])
-def test_guarantee_10_exits_if_a_handler_outlives_the_lease(replicas, proxy, how):
+def outliving_the_lease(how, replicas, folder):
     replicas.load("hangs", how=how)
-    leader = replicas.start("leader", kubeconfig=proxy.kubeconfig, duration=3)
+    proxy = replicas.enter_context(FaultProxy(replicas.plane.kubeconfig))
+    leader = replicas.start("leader", kubeconfig=proxy.kubeconfig)
     replicas.first_pass("leader")
     with proxy.cut():
         assert leader.wait() == 1
     assert "/hangs: exiting, since its handler still runs" in leader.output
-    if how == "block":
-        assert "blocked the event loop" in leader.output
-        assert "time.sleep(3600)" in leader.output
+    return leader.output
 
 
-def test_sigterm_hands_over_without_waiting_for_the_lease_to_run_out(replicas):
+def handing_over(replicas, folder):
     replicas.load(*NAMES)
     leader = replicas.start("leader", duration=3600)
     replicas.first_pass("leader")
@@ -110,132 +68,28 @@ def test_sigterm_hands_over_without_waiting_for_the_lease_to_run_out(replicas):
     assert replicas.lease()["leaseTransitions"] == 1
 
 
-def test_the_lease_is_not_released_while_a_thread_still_works(replicas):
+def stopping_with_a_thread_at_work(replicas, folder):
     replicas.load("hangs", how="thread")
     leader = replicas.start("leader")
     replicas.first_pass("leader")
-    leader.process.terminate()
-    ended = eventually(lambda: [e.time for e in replicas.journal() if e.event == "end"])[0]
-    eventually(lambda: seconds(replicas.lease()["renewTime"]) > ended + 0.5)
+    assert leader.terminate() == 0
+    (cancelled,) = (entry.time for entry in replicas.journal() if entry.event == "end")
+    assert seconds(replicas.lease()["renewTime"]) > cancelled
     assert replicas.lease()["holderIdentity"]
 
 
-def foreign_lease(replicas, skew, duration=3):
-    renewed = (datetime.now(UTC) + skew).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-    spec = {"holderIdentity": "other", "leaseDurationSeconds": duration, "renewTime": renewed}
-    replicas.plane.request("POST", replicas.leases, {"metadata": {"name": "lock"}, "spec": spec})
-
-
-@pytest.mark.parametrize(("hours", "deleted"), [(-5, False), (5, False), (0, True)])
-async def test_a_lease_lasts_its_duration_whatever_its_holders_clock_says(
-    replicas, kube, caplog, hours, deleted
-):
-    caplog.set_level("INFO")
-    began = []
-
-    async def handle(key, ctx):
-        began.append(time.monotonic())
-
-    started = time.monotonic()
-    foreign_lease(replicas, timedelta(hours=hours), duration=2)
-    async with serving(kube, finis.Loop("skewed", [ConfigMap], handle), lease="lock"):
-        await until(lambda: "is held by other" in caplog.text)
-        if deleted:
-            replicas.plane.request("DELETE", f"{replicas.leases}/lock")
-        await until(lambda: began)
-    assert began[0] - started >= 2
-
-
-async def test_a_standby_with_a_stalled_watch_does_not_act_on_what_it_last_saw(
-    replicas, kube, proxy
-):
-    old = await kube.create(config_map("reborn", load="on"))
-    gone = await kube.create(config_map("gone", load="on"))
-    foreign_lease(replicas, timedelta(), duration=3600)
-    seen = []
-
-    async def handle(key, ctx):
-        seen.append([obj.uid for obj in ctx.cache(ConfigMap).list()])
-
-    async with finis.connect(proxy.kubeconfig) as standby:
-        loop = finis.Loop("stale", [ConfigMap], handle, selector="load")
-        with proxy.hold_watches(resource="configmaps"):
-            async with serving(standby, loop, lease="lock"):
-                await until(lambda: proxy.count(verb="watch", resource="configmaps"))
-                await kube.delete(gone)
-                await kube.delete(old)
-                new = await kube.create(config_map("reborn", load="on"))
-                released = {"spec": {"holderIdentity": ""}}
-                replicas.plane.request("PATCH", f"{replicas.leases}/lock", released)
-                await until(lambda: seen)
-    assert seen[0] == [new.uid]
-
-
-async def test_a_leader_outlasts_lost_replies_and_edits_but_not_a_usurper(replicas, proxy):
-    async def handle(key, ctx):
-        pass
-
-    def renewed():
-        before = replicas.lease().get("renewTime")
-        return until(lambda: replicas.lease().get("renewTime") not in (before, None))
-
-    path, loop = f"{replicas.leases}/lock", finis.Loop("steady", [ConfigMap], handle)
-    options = {"namespace": replicas.namespace, "lease": "lock", "lease_duration": 6}
-    task = asyncio.create_task(finis.serve(loop, kubeconfig=proxy.kubeconfig, **options))
-    try:
-        await renewed()
-        fault = proxy.drop_reply(verb="update", resource="leases")
-        await until(lambda: fault.hits)
-        replicas.plane.request("PATCH", path, {"metadata": {"labels": {"team": "a"}}})
-        await renewed()
-        assert replicas.plane.request("GET", path)["metadata"]["labels"] == {"team": "a"}
-        replicas.plane.request("DELETE", path)
-        await renewed()
-        assert not task.done()
-        replicas.plane.request("PATCH", path, {"spec": {"holderIdentity": "usurper"}})
-        with pytest.raises(finis.Error, match="it was given to usurper"):
-            await task
-    finally:
-        task.cancel()
-    assert replicas.lease()["holderIdentity"] == "usurper"
-
-
-async def test_a_role_written_for_client_go_is_enough(replicas, kube):
-    kubeconfig = user_with_role(
-        replicas.plane,
-        replicas.namespace,
-        rule("get create update", "leases", "coordination.k8s.io"),
-        rule("get list watch", "configmaps"),
-    )
-    foreign_lease(replicas, timedelta(), duration=1)
-    passes, name = [], unique("plain")
-
-    async def handle(key, ctx):
-        passes.append(key)
-
-    async with (
-        finis.connect(kubeconfig) as limited,
-        serving(limited, finis.Loop(name, [ConfigMap], handle), lease="lock"),
-    ):
-        await until(lambda: passes)
-        (held,) = await holders(kube._api, [name])
-        assert held.startswith(f"Lease {replicas.namespace}/lock is held by")
-        assert await holders(kube._api, [name[:-1]]) == []
-    assert await holders(kube._api, [name], f"{replicas.namespace}/lock") == []
-
-
-def test_client_go_honours_our_lease_and_we_honour_its(replicas, control_plane, tmp_path):
+def against_client_go(replicas, folder):
     replicas.load("object")
     first = replicas.start("first")
     replicas.first_pass("first")
-    ours, log = replicas.lease()["holderIdentity"], tmp_path / "manager.log"
+    ours, log = replicas.lease()["holderIdentity"], folder / "manager.log"
     command = [
-        str(control_plane.binaries / "kube-controller-manager"),
-        f"--kubeconfig={control_plane.kubeconfig}",
+        str(replicas.plane.binaries / "kube-controller-manager"),
+        f"--kubeconfig={replicas.plane.kubeconfig}",
         f"--leader-elect-resource-namespace={replicas.namespace}",
         "--leader-elect-resource-name=lock",
-        "--leader-elect-lease-duration=5s",
-        "--leader-elect-renew-deadline=4s",
+        "--leader-elect-lease-duration=12s",
+        "--leader-elect-renew-deadline=10s",
         "--leader-elect-retry-period=250ms",
         "--secure-port=0",
         "--controllers=ttl",
@@ -249,13 +103,68 @@ def test_client_go_honours_our_lease_and_we_honour_its(replicas, control_plane, 
     with ProcessGroup(None) as group:
         manager = group.spawn(command, log, env={})
         eventually(lambda: "to acquire leader lease" in log.read_text())
-        holds_on(ours, time.time(), 6)
+        holds_on(ours, time.time(), 15)
         assert first.terminate() == 0
         theirs = eventually(lambda: replicas.lease()["holderIdentity"])
         assert theirs != ours
         replicas.standby("second")
-        holds_on(theirs, time.time(), 5)
+        holds_on(theirs, time.time(), 12)
         assert not replicas.begun("second")
         manager.kill()
+        manager.wait()
+        replicas.plane.request(
+            "PATCH", f"{replicas.leases}/lock", {"spec": {"leaseDurationSeconds": 1}}
+        )
         replicas.first_pass("second")
     assert replicas.lease()["leaseTransitions"] == 2
+
+
+FAULTS = ("SIGSTOP", "SIGKILL", "cut")
+SCENARIOS = {
+    "client-go": against_client_go,
+    **{fault: partial(losing_the_leader, fault) for fault in FAULTS},
+    **{how: partial(outliving_the_lease, how) for how in ("thread", "block")},
+    "SIGTERM": handing_over,
+    "lingering": stopping_with_a_thread_at_work,
+}
+
+
+@pytest.fixture(scope="module")
+def outcome(control_plane, tmp_path_factory):
+    def play(scenario, folder):
+        with Replicas(control_plane, new_namespace(control_plane), folder) as replicas:
+            return scenario(replicas, folder)
+
+    with ThreadPoolExecutor(len(SCENARIOS)) as pool:
+        playing = {
+            name: pool.submit(play, scenario, tmp_path_factory.mktemp(name))
+            for name, scenario in SCENARIOS.items()
+        }
+        yield lambda name: playing[name].result()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_guarantee_10_one_actor_per_object(outcome, fault):
+    outcome(fault)
+
+
+@pytest.mark.parametrize("how", ["thread", "block"])
+def test_guarantee_10_exits_if_a_handler_outlives_the_lease(outcome, how):
+    outcome(how)
+
+
+def test_a_handler_that_blocks_the_event_loop_is_shown_with_its_line(outcome):
+    assert "/hangs: the handler has blocked the event loop" in outcome("block")
+    assert "time.sleep(3600)" in outcome("block")
+
+
+def test_sigterm_hands_over_without_waiting_for_the_lease_to_run_out(outcome):
+    outcome("SIGTERM")
+
+
+def test_the_lease_is_not_released_while_a_thread_still_works(outcome):
+    outcome("lingering")
+
+
+def test_client_go_honours_our_lease_and_we_honour_its(outcome):
+    outcome("client-go")

@@ -10,7 +10,7 @@ import finis
 from finis._loop.threads import Executor
 from finis.kinds import ConfigMap, Secret
 from tests.loop.serving import config_map, serving
-from tests.support import until
+from tests.support import ROOT, until
 
 
 @pytest.fixture
@@ -215,3 +215,17 @@ async def test_a_lifespan_that_fails_ends_serve_and_one_that_hangs_does_not_hold
 async def test_bad_options_are_refused_before_anything_starts(options, message):
     with pytest.raises(finis.InputError, match=message):
         await finis.serve(Recorder().loop, **options)
+
+
+async def test_the_example_in_the_docs(kube):
+    example = {}
+    exec((ROOT / "docs/loops.md").read_text().split("```")[1].removeprefix("python"), example)
+    user = await kube.create(config_map("user", **{"example.com/secret": "token"}))
+
+    async def stamped(version):
+        return (await kube.refresh(user)).annotations == {"example.com/secret-version": version}
+
+    async with serving(kube, example["stamps"]):
+        await until(lambda: stamped("absent"))
+        secret = await kube.create({**config_map("token"), "kind": "Secret"})
+        await until(lambda: stamped(secret.resource_version))

@@ -53,9 +53,8 @@ class Install:
     shards: int | None = None
 
     def namespace_object(self) -> Manifest:
-        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
-        metadata = {"name": self.namespace, "labels": labels}
-        return {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
+        # No Pod Security label: children and hooks that are not so strict may run there too.
+        return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace}}
 
     def rbac(self, loops: Sequence[Loop]) -> Iterator[Manifest]:
         cluster, local = rules_of(loops, confined=self.confined)

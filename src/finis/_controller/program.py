@@ -9,6 +9,7 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
+from contextvars import Context
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -127,7 +128,9 @@ class _Ending(ExitStack):
                     os._exit(self.code)
             if not (signalled or task.done()):
                 self.exit_after(_STOP_SECONDS)
-                task.get_loop().call_soon_threadsafe(stop, signal.Signals(number).name)
+                # A fresh context: the signal may have interrupted a pass, which logs would name.
+                name = signal.Signals(number).name
+                task.get_loop().call_soon_threadsafe(stop, name, context=Context())
             signalled = True
 
         if threading.current_thread() is threading.main_thread():

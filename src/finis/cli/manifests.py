@@ -83,6 +83,10 @@ def command(
 
     if shards and target in _READY_MADE:
         raise click.UsageError(f"{target} cannot be sharded: leave out --shards")
+    if namespaced and target == "metacontroller":
+        raise click.UsageError(
+            "Metacontroller's own kinds are cluster-wide: leave out --namespaced"
+        )
     program = _program(target, with_crds=crds is not False)
     documents = program.crds
     if crds and not documents:

@@ -1,0 +1,141 @@
+"""The rules of an election, inside one process. test_failover.py has real replicas."""
+
+import asyncio
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import finis
+from finis._loop.lease import holders
+from finis.kinds import ConfigMap
+from tests.loop.serving import config_map, serving
+from tests.support import rule, unique, until, user_with_role
+
+
+async def test_guarantee_10_no_pass_and_no_write_after_the_deadline(proxy, kube, namespace):
+    """The event loop is held up past the deadline, so that only the fence stands in the way."""
+    first, second = [await kube.create(config_map(name, load="on")) for name in ("a", "b")]
+    passes, refused = [], []
+
+    async def handle(key, ctx):
+        passes.append(key.name)
+        election = ctx._runner.runtime.election
+        election.deadline -= 15
+        try:
+            await ctx.kube.patch(first, {"data": {"late": "yes"}})
+        except finis.Error as error:
+            refused.append(str(error))
+
+    loop = finis.Loop("fenced", [ConfigMap], handle, selector="load")
+    options = {"namespace": namespace, "lease": "lock", "workers": 1}
+    with pytest.raises(finis.Error, match=f"lost Lease {namespace}/lock"):
+        await finis.serve(loop, kubeconfig=proxy.kubeconfig, **options)
+    assert passes == ["a"]
+    assert refused == [f"this replica does not hold Lease {namespace}/lock, and may not act"]
+    assert proxy.count(verb="write", resource="configmaps") == 0
+    assert (await kube.refresh(second)).resource_version == second.resource_version
+
+
+def foreign_lease(replicas, skew, duration=3):
+    renewed = (datetime.now(UTC) + skew).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    spec = {"holderIdentity": "other", "leaseDurationSeconds": duration, "renewTime": renewed}
+    replicas.plane.request("POST", replicas.leases, {"metadata": {"name": "lock"}, "spec": spec})
+
+
+@pytest.mark.parametrize(("hours", "deleted"), [(-5, False), (5, False), (0, True)])
+async def test_a_lease_lasts_its_duration_whatever_its_holders_clock_says(
+    replicas, kube, caplog, hours, deleted
+):
+    caplog.set_level("INFO")
+    began = []
+
+    async def handle(key, ctx):
+        began.append(time.monotonic())
+
+    started = time.monotonic()
+    foreign_lease(replicas, timedelta(hours=hours), duration=2)
+    async with serving(kube, finis.Loop("skewed", [ConfigMap], handle), lease="lock"):
+        await until(lambda: "is held by other" in caplog.text)
+        if deleted:
+            replicas.plane.request("DELETE", f"{replicas.leases}/lock")
+        await until(lambda: began)
+    assert began[0] - started >= 2
+
+
+async def test_a_standby_with_a_stalled_watch_does_not_act_on_what_it_last_saw(
+    replicas, kube, proxy
+):
+    old = await kube.create(config_map("reborn", load="on"))
+    gone = await kube.create(config_map("gone", load="on"))
+    foreign_lease(replicas, timedelta(), duration=3600)
+    seen = []
+
+    async def handle(key, ctx):
+        seen.append([obj.uid for obj in ctx.cache(ConfigMap).list()])
+
+    async with finis.connect(proxy.kubeconfig) as standby:
+        loop = finis.Loop("stale", [ConfigMap], handle, selector="load")
+        with proxy.hold_watches(resource="configmaps"):
+            async with serving(standby, loop, lease="lock"):
+                await until(lambda: proxy.count(verb="watch", resource="configmaps"))
+                await kube.delete(gone)
+                await kube.delete(old)
+                new = await kube.create(config_map("reborn", load="on"))
+                released = {"spec": {"holderIdentity": ""}}
+                replicas.plane.request("PATCH", f"{replicas.leases}/lock", released)
+                await until(lambda: seen)
+    assert seen[0] == [new.uid]
+
+
+async def test_a_leader_outlasts_lost_replies_and_edits_but_not_a_usurper(replicas, proxy):
+    async def handle(key, ctx):
+        pass
+
+    def renewed():
+        before = replicas.lease().get("renewTime")
+        return until(lambda: replicas.lease().get("renewTime") not in (before, None))
+
+    path, loop = f"{replicas.leases}/lock", finis.Loop("steady", [ConfigMap], handle)
+    options = {"namespace": replicas.namespace, "lease": "lock", "lease_duration": 15}
+    task = asyncio.create_task(finis.serve(loop, kubeconfig=proxy.kubeconfig, **options))
+    try:
+        await renewed()
+        fault = proxy.drop_reply(verb="update", resource="leases")
+        await until(lambda: fault.hits)
+        replicas.plane.request("PATCH", path, {"metadata": {"labels": {"team": "a"}}})
+        await renewed()
+        assert replicas.plane.request("GET", path)["metadata"]["labels"] == {"team": "a"}
+        replicas.plane.request("DELETE", path)
+        await renewed()
+        assert not task.done()
+        replicas.plane.request("PATCH", path, {"spec": {"holderIdentity": "usurper"}})
+        with pytest.raises(finis.Error, match="it was given to usurper"):
+            await task
+    finally:
+        task.cancel()
+    assert replicas.lease()["holderIdentity"] == "usurper"
+
+
+async def test_a_role_written_for_client_go_is_enough(replicas, kube):
+    kubeconfig = user_with_role(
+        replicas.plane,
+        replicas.namespace,
+        rule("get create update", "leases", "coordination.k8s.io"),
+        rule("get list watch", "configmaps"),
+    )
+    foreign_lease(replicas, timedelta(), duration=1)
+    passes, name = [], unique("plain")
+
+    async def handle(key, ctx):
+        passes.append(key)
+
+    async with (
+        finis.connect(kubeconfig) as limited,
+        serving(limited, finis.Loop(name, [ConfigMap], handle), lease="lock"),
+    ):
+        await until(lambda: passes)
+        (held,) = await holders(kube._api, [name])
+        assert held.startswith(f"Lease {replicas.namespace}/lock is held by")
+        assert await holders(kube._api, [name[:-1]]) == []
+    assert await holders(kube._api, [name], f"{replicas.namespace}/lock") == []
