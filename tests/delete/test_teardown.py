@@ -220,6 +220,19 @@ async def test_a_time_out_leaves_the_later_waves_untouched(scene, kube):
     assert scene.is_intact(named_namespace(scene.namespace))
 
 
+def test_a_second_run_waits_for_what_a_deleted_object_has_left(scene):
+    parent, operator = scene.add(widget("parent")), scene.add(deployment("operator"))
+    child = scene.add(config_map("child", owners=[parent], held=True))
+    scene.remove(child)
+    scene.remove(parent)
+    text = stream(parent, operator)
+    report = scene.report("-f", "-", "--timeout=0.2s", input=text, code=3)
+    assert [entry["object"]["name"] for entry in report["remaining"]] == ["child", "operator"]
+    assert scene.is_intact(operator)
+    scene.release(child)
+    assert names(scene.report("-f", "-", input=text)["deleted"]) == ["operator"]
+
+
 def test_a_refused_delete_keeps_its_controller(scene, proxy):
     held, operator = scene.add(widget("a", held=True)), scene.add(deployment("operator"))
     proxy.fail(403, times=None, verb="delete", resource="widgets")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
+from itertools import product
 
-from finis._base.objects import Object
+from finis._base.kind import Kind
+from finis._base.objects import Object, Ref
 from finis._base.resource import Unseen
 from finis._deletion.scan import scan, scannable
 from finis._deletion.together import shared
@@ -54,19 +56,47 @@ class Finder:
         self._api, self._stack = api, stack
         self.unseen: set[Unseen] = set()
 
+    async def former_owners(self, absent: Sequence[Ref]) -> list[Object]:
+        """Stand-ins for the objects that have gone and left dependents that are still going."""
+        wanted = {
+            _identity(ref.api_version, ref.kind, ref.namespace, ref.name): ref for ref in absent
+        }
+        found = {}
+        for index in await self._scans({ref.namespace for ref in absent}):
+            for obj in (obj for owned in index.values() for obj in owned):
+                for owner, namespace in product(obj.owners, (obj.namespace, None)):
+                    ref = wanted.get(
+                        _identity(owner.api_version, owner.kind, namespace, owner.name)
+                    )
+                    # By name alone, the owner of a live object may be a namesake made just now.
+                    if ref and (ref.uid == owner.uid or (not ref.uid and obj.deleting)):
+                        metadata = {"name": ref.name, "namespace": namespace, "uid": owner.uid}
+                        kind = Kind(ref.api_version, ref.kind)
+                        found[owner.uid] = Object.from_dict({"metadata": metadata}, kind)
+        return list(found.values())
+
     async def dependents(self, owners: Sequence[Object]) -> list[Object]:
         """What exists now and goes with these owners, some of which may have gone already."""
-        namespaces: Collection[str | None] = {owner.namespace for owner in owners}
-        if None in namespaces or len(namespaces) > MANY_NAMESPACES:
-            namespaces = [None]
         found: list[Object] = []
-        for namespace in namespaces:
-            make = partial(_Scanner, self._api, namespace)
-            scanner = self._stack.enter_context(shared(self._api, ("scan", namespace), make))
-            index, unseen = await scanner.fresh()
-            self.unseen.update(unseen)
+        for index in await self._scans({owner.namespace for owner in owners}):
             found += dependents((owner.uid for owner in owners), index)
         # A cluster-scoped object that names a namespaced owner is never collected.
         namespaced = {obj.uid for obj in (*owners, *found) if obj.namespace}
         valid = (o for o in found if o.namespace or namespaced.isdisjoint(r.uid for r in o.owners))
         return dependents((owner.uid for owner in owners), by_owner(valid))
+
+    async def _scans(self, namespaces: Collection[str | None]) -> list[dict[str, list[Object]]]:
+        if None in namespaces or len(namespaces) > MANY_NAMESPACES:
+            namespaces = [None]
+        indexes = []
+        for namespace in namespaces:
+            make = partial(_Scanner, self._api, namespace)
+            scanner = self._stack.enter_context(shared(self._api, ("scan", namespace), make))
+            index, unseen = await scanner.fresh()
+            self.unseen.update(unseen)
+            indexes.append(index)
+        return indexes
+
+
+def _identity(api_version: str, kind: str, namespace: str | None, name: str) -> Hashable:
+    return api_version.rpartition("/")[0], kind, namespace, name

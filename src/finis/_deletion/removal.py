@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 
 from finis._base.errors import Error, Forbidden, NotServed, Unauthorized
-from finis._base.objects import Object
+from finis._base.objects import Object, Ref
 from finis._base.resource import Unseen
 from finis._deletion.dependents import Finder
 from finis._deletion.finalizers import until_settled
@@ -52,7 +52,7 @@ class Removal:
         self._awaited: dict[str, Tracked] = {}
         # Deleted objects whose dependents go too, and are ours to wait for.
         self._owners: dict[str, Tracked] = {}
-        self._rescan = self._reowned = False
+        self._rescan = self._reowned = self._is_last = False
         self._wake = asyncio.Event()
         self._fault: Exception | None = None
         self._stack = AsyncExitStack()
@@ -91,19 +91,20 @@ class Removal:
         by_resource = {entry.resource: entry for entry in (*self.plan.unseen, *self._finder.unseen)}
         return sorted(by_resource.values())
 
-    def found_gone(self, obj: Object) -> None:
-        """An object of the plan needs no delete, though its dependents may still be there."""
-        entry = self._planned[obj.uid]
-        entry.gone = True
-        if self._awaits_dependents(obj):
-            self._owners[obj.uid], self._rescan = entry, True
+    async def run(self, timeout: float | None, *, after: Sequence[Ref] = ()) -> bool:
+        """Whether it all went. `timeout` counts from when the first wave's deletes are sent.
 
-    async def run(self, timeout: float | None) -> bool:
-        """Whether it all went. `timeout` counts from when the first wave's deletes are sent."""
+        `after` names objects that have gone already. What they have left is waited for first.
+        """
         deadline = None
         async with self._stack:
-            for number, objects in enumerate(self.plan.waves):
-                self.wave = number
+            for obj in await self._finder.former_owners(after):
+                self._owners[obj.uid], self._rescan = Tracked(obj, self._changed), True
+            waves = list(enumerate(self.plan.waves))
+            if self._owners:
+                waves.insert(0, (0, []))
+            for number, objects in waves:
+                self.wave, self._is_last = number, objects is waves[-1][1]
                 await self._delete_wave([self._planned[obj.uid] for obj in objects])
                 if timeout is not None and deadline is None:
                     deadline = asyncio.get_running_loop().time() + timeout
@@ -197,7 +198,7 @@ class Removal:
         if self._reowned:
             self._reowned = False
             self._review_dependents()
-        if self.wave == len(self.plan.waves) - 1:
+        if self._is_last:
             return bool(self._awaited)
         return not all(may_wait_for_later(entry.last) for entry in self._awaited.values())
 

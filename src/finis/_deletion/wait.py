@@ -50,15 +50,13 @@ async def delete_and_wait(
     def typed(state: Object) -> Object:
         return view(state, kind if state.kind == kind else None)
 
-    plan = await make_plan(api, [obj]) if found else Plan([obj], [[obj]])
+    plan = await make_plan(api, [obj]) if found else Plan([])
     removal = Removal(
         api, plan, cascade=cascade, on_change=on_change and (lambda state: on_change(typed(state)))
     )
-    if not found:
-        removal.found_gone(obj)
-    elif on_change:
+    if found and on_change:
         on_change(typed(obj))
-    finished = await removal.run(timeout)
+    finished = await removal.run(timeout, after=[ref] if not found and cascade == "auto" else ())
     if unseen := ", ".join(entry.resource for entry in removal.unseen):
         # A user with narrow rights would hear this on every call.
         denied = all("forbidden" in entry.reason for entry in removal.unseen)

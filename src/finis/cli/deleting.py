@@ -9,6 +9,8 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from finis._base.diagnosis import duration
+from finis._base.groups import is_custom
+from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.report import explain, summarize
 from finis._client.client import Client
@@ -56,9 +58,12 @@ async def delete(kube: Client, choice: Choice, settings: Settings) -> int:
     _ask_about_crds(plan, settings.yes)
 
     removal = Removal(api, plan, cascade=settings.cascade)
+    # An earlier run may have timed out on their dependents, which still need what is left.
+    resumed = settings.cascade == "auto" and plan.waves
+    after = [ref for ref in chosen.absent if resumed and is_custom(Kind(ref.api_version, ref.kind))]
     left: Sequence[Remain] | None = None
     try:
-        if not await with_progress(api, removal, removal.run(settings.timeout)):
+        if not await with_progress(api, removal, removal.run(settings.timeout, after=after)):
             left = await explain_remains(api, removal)
     finally:
         # Also when interrupted, or cut off from the server: say what was done and what remains.
