@@ -1,0 +1,212 @@
+"""A campaign: its parts side by side on one control plane, and then the verdict on each."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.chaos.admin import Admin
+from bench.chaos.checker import Evidence, Finding, check
+from bench.chaos.faults import Faults
+from bench.chaos.fleet import Fleet
+from bench.chaos.plan import BURST_SECONDS, Part
+from bench.chaos.record import API_SERVER_FLAGS, History, Record
+from bench.chaos.targets import TARGETS
+from bench.chaos.workload import Workload
+from finis.testing import ControlPlane
+
+# A part that falls behind starts no more names until some have ended.
+_MOST_CHAINS = 150
+_START_SECONDS = 300
+# What a namespace has before the first life, and keeps.
+_FIXTURES = ("kube-root-ca.crt", "google-cloud-key")
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int
+    # The time over which the lives begin.
+    seconds: float
+    lease_seconds: int = 6
+    # How long an object may take to settle or to go, whatever faults there are meanwhile.
+    patience: float = 180
+
+
+@dataclass(frozen=True)
+class Result:
+    part: str
+    lives: int
+    faults: dict[str, int]
+    namespaces: int
+    passes: int
+    overtaken: int
+    admitted: list[str]
+    findings: list[Finding]
+
+
+def campaign(
+    parts: list[Part], settings: Settings, folder: Path, progress: Callable[[str], None] = print
+) -> list[Result]:
+    """`folder` gets the logs of the plane, the replicas and the faults, and the record."""
+    with ControlPlane(directory=folder / "plane", api_server_flags=API_SERVER_FLAGS) as plane:
+        return asyncio.run(_campaign(plane, parts, settings, folder, progress))
+
+
+async def _campaign(plane, parts, settings, folder, progress) -> list[Result]:
+    record, plane_lock = Record(), asyncio.Lock()
+    async with Admin(plane) as admin, asyncio.TaskGroup() as tasks:
+        following = tasks.create_task(record.follow(plane))
+        await record.watching.wait()
+        runs = [_Run(part, settings, folder, plane, admin, record, plane_lock) for part in parts]
+        async with AsyncExitStack() as stack:
+            for run in runs:
+                await run.target.open(stack)
+            for crd in (crd for run in runs for crd in run.target.crds()):
+                path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+                await admin.send("POST", path, crd)
+            for run in runs:
+                await run.install()
+            # Or the garbage collector would take 30 s to notice the new kinds.
+            plane.restart_controller_manager()
+            reporting = tasks.create_task(_report(runs, progress))
+            async with asyncio.TaskGroup() as running:
+                for run in runs:
+                    running.create_task(run.run())
+            reporting.cancel()
+            # Whatever was written before this is in the record once this is.
+            await admin.send("POST", "/api/v1/namespaces", {"metadata": {"name": "end"}})
+            await record.until(lambda: "end" in record.namespaces, "", _START_SECONDS)
+            following.cancel()
+            _save(record, folder / "record.jsonl")
+            return [run.result() for run in runs]
+
+
+class _Run:
+    def __init__(self, part, settings, folder, plane, admin, record, plane_lock) -> None:
+        self.part, self.target = part, TARGETS[part.target](part, folder)
+        patience = part.patience or settings.patience
+        self.workload = Workload(self.target, admin, record, patience)
+        self.fleet = Fleet(plane, self.target, settings.lease_seconds)
+        self.faults = Faults(plane, self.fleet, record, plane_lock)
+        self._settings, self._admin, self._record = settings, admin, record
+
+    async def install(self) -> None:
+        await self._admin.send("GET", self.target.path("default"), None)
+        for path, manifest in self.target.installs():
+            await self._admin.send("POST", path, manifest)
+        await self.workload.new_namespace()
+
+    async def run(self) -> None:
+        with self.fleet:
+            self.fleet.start(self.workload.on_write)
+            async with asyncio.TaskGroup() as tasks:
+                supervising = tasks.create_task(self.fleet.supervise())
+                if not await self._record.until(self._has_started, "", _START_SECONDS):
+                    raise RuntimeError(f"no replica has started: see {self.target.folder}")
+                await self._bursts()
+                await self._drain()
+                supervising.cancel()
+
+    def _has_started(self) -> bool:
+        return all(
+            any(sign in slot.replica.log.read_text() for sign in (": started", "standing by"))
+            for slot in self.fleet.slots
+        )
+
+    async def _bursts(self) -> None:
+        bursts, room = self.part.bursts(self._settings.seed), asyncio.Semaphore(_MOST_CHAINS)
+        async with asyncio.TaskGroup() as tasks:
+            for burst in bursts:
+                for chain in burst.chains:
+                    await room.acquire()
+                    living = tasks.create_task(self.workload.run(chain))
+                    living.add_done_callback(lambda _: room.release())
+                if burst.fault:
+                    tasks.create_task(self.faults.inflict(burst.fault))
+                if burst.deletes_namespace:
+                    tasks.create_task(self.workload.delete_namespace(BURST_SECONDS))
+                await asyncio.sleep(self._settings.seconds / len(bursts))
+
+    async def _drain(self) -> None:
+        """Wait for children to go, holds to end and overtaken objects to be cleaned up."""
+        workload, target = self.workload, self.target
+        await self._record.until(lambda: not self._remains(), "", workload.patience)
+        workload.overdue += [(obj, "remains at the end") for obj in self._remains()]
+        overtaken = [obj for obj in workload.objects if obj.overtook(target.finalizer)]
+        await self._record.until(
+            lambda: not self._is_unexplained(overtaken), "", min(30, workload.patience)
+        )
+
+    def _is_unexplained(self, overtaken: list[History]) -> bool:
+        return any(map(self.target.exists, overtaken)) and any(
+            "overtook" in finding.detail for finding in check(self._evidence())[0]
+        )
+
+    def _remains(self) -> list[History]:
+        known = {obj for obj, _ in self.workload.overdue}
+        return [
+            obj
+            for obj in self._record.objects.values()
+            if not obj.gone
+            and obj.namespace in self.workload.namespaces
+            and (obj.name not in _FIXTURES or obj.last.finalizers)
+            and known.isdisjoint([obj, *map(self._record.objects.get, obj.owners)])
+        ]
+
+    def _evidence(self) -> Evidence:
+        workload, replicas = self.workload, self.fleet.replicas
+        return Evidence(
+            self._record,
+            self.target.finalizer,
+            workload.objects,
+            self.target.left_behind(workload.objects),
+            workload.parents,
+            workload.released,
+            workload.dropped,
+            workload.overdue,
+            sorted(began for replica in replicas for began in replica.passes()),
+            {replica.name: replica.relists for replica in replicas},
+            {replica.name for replica in replicas if replica.ended},
+        )
+
+    def result(self) -> Result:
+        evidence = self._evidence()
+        findings, admitted = check(evidence)
+        for replica in self.fleet.replicas:
+            if "Traceback (most recent call last)" in replica.log.read_text():
+                findings.append(Finding("traceback", f"in {replica.log}"))
+        return Result(
+            self.part.name,
+            sum(bool(obj.gone) for obj in evidence.objects),
+            dict(self.faults.struck),
+            len(self.workload.namespaces) - 1,
+            len(evidence.passes),
+            sum(obj.overtook(evidence.finalizer) for obj in evidence.objects),
+            admitted,
+            findings,
+        )
+
+
+async def _report(runs: list[_Run], progress: Callable[[str], None]) -> None:
+    began = time.monotonic()
+    while True:
+        await asyncio.sleep(30)
+        objects = [obj for run in runs for obj in run.workload.objects]
+        ended = sum(bool(obj.gone) for obj in objects)
+        faults = sum(run.faults.struck.total() for run in runs)
+        progress(
+            f"{time.monotonic() - began:4.0f} s: {ended} lives ended, "
+            f"{len(objects) - ended} under way, {faults} faults"
+        )
+
+
+def _save(record: Record, path: Path) -> None:
+    with path.open("w") as file:
+        for obj in record.objects.values():
+            line = {"object": str(obj), "states": obj.states, "gone": obj.gone, "last": obj.body}
+            print(json.dumps(line), file=file)
+        for name, renewals in record.leases.items():
+            print(json.dumps({"lease": name, "renewals": renewals}), file=file)

@@ -1,0 +1,127 @@
+"""A target's replicas: processes behind fault proxies, restarted as a kubelet would."""
+
+import asyncio
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.chaos.record import Record
+from bench.chaos.targets import Target
+from finis.testing import ControlPlane, FaultProxy, Request
+from finis.testing._processes import ProcessGroup
+
+ROOT = Path(__file__).parents[2]
+
+
+class Pass(NamedTuple):
+    time: float
+    replica: str
+    key: str
+    uid: str
+
+
+class Relist(NamedTuple):
+    """A list that took the place of a watch's events, from one revision up to another."""
+
+    time: float
+    after: int
+    until: int
+
+
+@dataclass(eq=False)
+class Replica:
+    """One process."""
+
+    name: str
+    log: Path
+    process: subprocess.Popen[bytes]
+    relists: list[Relist] = field(default_factory=list)
+    # Not set for those that the campaign's end stops.
+    ended: bool = False
+
+    def passes(self) -> list[Pass]:
+        lines = (line.split() for line in self.log.read_text().split("\n")[:-1])
+        return [Pass(float(w[1]), self.name, *w[2:]) for w in lines if w[:1] == ["pass"]]
+
+
+class Slot:
+    """The place of one replica after another, as a StatefulSet's ordinal is."""
+
+    replica: Replica
+
+    def __init__(self, proxy: FaultProxy, plural: str, on_write: Callable[[Request], None]) -> None:
+        self.proxy = proxy
+        self._plural, self._on_write = plural, on_write
+        self._watch: Request | None = None
+        self._listed: float | None = None
+        # A fault that never strikes is how the proxy shows each request as it arrives.
+        proxy.fail(500, times=None, where=self._see)
+
+    def fill(self, replica: Replica) -> None:
+        self.replica, self._watch, self._listed = replica, None, None
+
+    def _see(self, request: Request) -> bool:
+        if request.resource != self._plural:
+            return False
+        if request.verb == "patch":
+            self._on_write(request)
+        elif request.verb == "list" and not (self._watch and self._watch.open):
+            self._listed = time.time()
+        elif request.verb == "watch":
+            if self._watch and self._listed:
+                versions = (int(r.query["resourceVersion"]) for r in (self._watch, request))
+                self.replica.relists.append(Relist(self._listed, *versions))
+            self._watch, self._listed = request, None
+        return False
+
+
+class Fleet(ExitStack):
+    def __init__(self, plane: ControlPlane, target: Target, lease_seconds: int) -> None:
+        super().__init__()
+        self.target, self.lease_seconds = target, lease_seconds
+        self.shards = target.shards
+        self.replicas: list[Replica] = []
+        self.slots: list[Slot] = []
+        self._plane = plane
+        self._group = self.enter_context(ProcessGroup())
+
+    def start(self, on_write: Callable[[Request], None]) -> None:
+        for number in range(max(2, self.shards)):
+            proxy = self.enter_context(FaultProxy(self._plane.kubeconfig))
+            self.slots.append(Slot(proxy, self.target.plural, on_write))
+            self._spawn(number)
+        # Before the proxies close.
+        self.callback(self._group.close)
+
+    async def supervise(self) -> None:
+        while True:
+            await asyncio.sleep(0.2)
+            for number, slot in enumerate(self.slots):
+                slot.proxy.forget()
+                if slot.replica.process.poll() is not None:
+                    slot.replica.ended = True
+                    self._spawn(number)
+
+    def leaders(self, record: Record) -> list[Slot]:
+        holders = {renewals[-1].holder for renewals in record.leases.values()}
+        return [slot for slot in self.slots if slot.replica.name in holders]
+
+    def _spawn(self, number: int) -> None:
+        target, slot = self.target, self.slots[number]
+        name = f"{target.name}-{len(self.replicas)}"
+        arguments = [*target.arguments(), "--kubeconfig", str(slot.proxy.kubeconfig)]
+        arguments += ["--lease", f"default/{target.name}"]
+        arguments += ["--lease-duration", f"{self.lease_seconds}s"]
+        if self.shards > 1:
+            arguments += ["--shard", f"{number % self.shards}/{self.shards}"]
+        # Nothing is inherited, so that no replica finds another cluster or cloud credentials.
+        environment = {"HOME": str(target.folder), "CHAOS_REPLICA": name, **target.environment()}
+        log = target.folder / f"{name}.log"
+        command = [sys.executable, "-m", "bench.chaos.replica", *arguments]
+        slot.fill(Replica(name, log, self._group.spawn(command, log, env=environment, cwd=ROOT)))
+        self.replicas.append(slot.replica)

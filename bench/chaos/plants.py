@@ -1,0 +1,41 @@
+"""Bugs to plant in the example operator, to show that the checker can fail."""
+
+import asyncio
+
+import finis
+from bench.chaos.plan import FOREIGN
+from finis._loop.election import Election
+
+
+def plant(bug: str, provision, remove):
+    """The handlers with that bug; with none, as they are."""
+
+    def forgets(bucket, ctx):
+        return finis.DONE
+
+    def never_ends(bucket, ctx):
+        raise finis.Wait("for something that never comes", seconds=5)
+
+    def makes_two(bucket, ctx):
+        provision(bucket, ctx)
+        metadata = {"name": f"{bucket.name}-{bucket.generation}"}
+        ctx.child({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})
+
+    def clears_finalizers(bucket, ctx):
+        ctx.sync_kube.remove_finalizer(bucket, FOREIGN)
+        return remove(bucket, ctx)
+
+    async def at_once(election):
+        pass
+
+    if bug == "no-lease":
+        # A standby that takes itself for the leader.
+        Election.stand_by, Election.leading = at_once, True
+        keep = Election.keep
+        Election.keep = lambda self: keep(self) if self.deadline else asyncio.Event().wait()
+    return {
+        "leak": (provision, forgets),
+        "stuck": (provision, never_ends),
+        "duplicate": (makes_two, remove),
+        "foreign": (provision, clears_finalizers),
+    }.get(bug, (provision, remove))
