@@ -1,20 +1,49 @@
 """The rules of an election, inside one process. test_failover.py has real replicas."""
 
 import asyncio
+import socket
 import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import finis
-from finis._loop.lease import holders
+from finis._loop.lease import clock, holders
 from finis.kinds import ConfigMap
 from tests.loop.serving import config_map, serving
 from tests.support import rule, unique, until, user_with_role
 
 
+@pytest.fixture(autouse=True)
+def _no_exit(monkeypatch):
+    """Here, the process that a lost Lease would end is pytest's."""
+    monkeypatch.setattr("finis._loop.watchdog.Watchdog._enforce_lease", lambda self: None)
+
+
+async def test_guarantee_10_a_pass_does_not_resume_after_a_pause_past_the_deadline(kube):
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    steps = []
+
+    def pause(election):
+        theirs.send(b"the reply that the pass waits for")
+        time.sleep(election.deadline - clock() + 0.05)
+
+    async def handle(key, ctx):
+        steps.append("began")
+        event_loop = asyncio.get_running_loop()
+        event_loop.call_soon(pause, ctx._runner.runtime.election)
+        await event_loop.sock_recv(ours, 100)
+        steps.append("resumed")
+
+    loop = finis.Loop("paused", [ConfigMap], handle)
+    with ours, theirs, pytest.raises(finis.Error, match="lost Lease"):
+        await finis.serve(loop, kube=kube, namespace=kube.namespace, lease="a", lease_duration=9)
+    assert steps == ["began"]
+
+
 async def test_guarantee_10_no_pass_and_no_write_after_the_deadline(proxy, kube, namespace):
-    """The event loop is held up past the deadline, so that only the fence stands in the way."""
+    """The deadline passes inside a pass, so that only the fence stands in the way."""
     first, second = [await kube.create(config_map(name, load="on")) for name in ("a", "b")]
     passes, refused = [], []
 

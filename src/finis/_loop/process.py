@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from finis._client.client import Client
 from finis._loop.election import Election
+from finis._loop.lease import clock
 from finis._loop.loop import Loop
 from finis._loop.runtime import GRACE, Runtime, Settings
 from finis._loop.takeover import Takeover
@@ -50,11 +51,25 @@ async def operate(
 async def _campaign(election: Election, runtime: Runtime) -> AsyncIterator[asyncio.Event]:
     """Gives an event that is set on winning. The Lease is renewed until the block has ended."""
     won = asyncio.Event()
+    timer: asyncio.TimerHandle | None = None
+
+    def cancel_at_deadline() -> None:
+        # A bare timer, since that runs before the passes which replies woke during a pause. An
+        # orderly stop takes several turns of the loop, in which they could start a handler.
+        nonlocal timer
+        if election.deadline is not None and election.leading:
+            left = election.deadline - clock()
+            timer = asyncio.get_running_loop().call_later(left, cancel_at_deadline)
+            return
+        for running in runtime.passes():
+            if running.task:
+                running.task.cancel()
 
     async def hold() -> None:
         if not won.is_set():
             await election.stand_by()
             won.set()
+        cancel_at_deadline()
         await election.keep()
 
     try:
@@ -71,6 +86,8 @@ async def _campaign(election: Election, runtime: Runtime) -> AsyncIterator[async
                             await asyncio.sleep(0.02)
                 holding.cancel()
     finally:
+        if timer:
+            timer.cancel()
         # With a thread still at work, the Lease has to run out: the process ends before it does.
         if not runtime.threads():
             await election.release()

@@ -91,6 +91,11 @@ class Runtime:
                     self._namespaced[kind] = informer.resource.namespaced
         return self._namespaced.get(kind)
 
+    def passes(self) -> list[Pass]:
+        # Copied first, since the watchdog's thread asks too.
+        runners = list(self.runners.values())
+        return [running for runner in runners for running in list(runner.passes.values())]
+
     def threads(self) -> list[Pass]:
         """The passes of this runtime that have a thread at work."""
         return [running for running in threads.busy() if running.runtime is self]

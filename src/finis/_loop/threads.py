@@ -27,6 +27,9 @@ def handler_thread() -> Iterator[None]:
     if running := current_pass.get():
         _busy[token] = running
     try:
+        if running:
+            # The process may have been paused since the pass began.
+            running.runtime.fence()
         yield
     finally:
         _busy.pop(token, None)

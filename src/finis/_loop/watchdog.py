@@ -53,16 +53,12 @@ class Watchdog:
                     self._loop.call_soon_threadsafe(setattr, self, "_answered", True)
             time.sleep(_TICK)
 
-    def _passes(self) -> list[Pass]:
-        runners = list(self._runtime.runners.values())
-        return [running for runner in runners for running in list(runner.passes.values())]
-
     def _acting(self) -> list[Pass]:
-        return [*self._passes(), *self._runtime.threads()]
+        return [*self._runtime.passes(), *self._runtime.threads()]
 
     def _on_the_loop(self) -> Pass | None:
         task = asyncio.current_task(self._loop)
-        return next((running for running in self._passes() if running.task is task), None)
+        return next((running for running in self._runtime.passes() if running.task is task), None)
 
     def _warn(self, blocker: Pass) -> None:
         frame = traceback.extract_stack(sys._current_frames()[self._loop_thread], limit=12)

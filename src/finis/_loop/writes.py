@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.resource import Resource
 from finis._cache.informers import Informers
 from finis._loop.loop import Key
+
+if TYPE_CHECKING:
+    from finis._loop.runtime import Runtime
 
 # One state of one object: its UID and resourceVersion.
 State = tuple[str, str]
@@ -24,8 +29,8 @@ class Pass:
 
     loop: str
     key: Key
-    runtime: object = None
-    task: object = None
+    runtime: Runtime
+    task: asyncio.Task[object] | None
     began: float = field(default_factory=time.monotonic)
     written: set[State] = field(default_factory=set)
     # An echo can come before the write's reply, so these are judged when the pass ends.
