@@ -239,3 +239,18 @@ def test_the_example_passes(finis_explore, tmp_path, monkeypatch):
     buckets = runpy.run_path(ROOT / "examples/buckets.py")["buckets"]
     result = finis_explore(buckets, SAMPLE, tmp_path.iterdir)
     assert (result.faults, result.missed) == (25, 0)
+
+
+def test_expiry(finis_explore):
+    expiry = runpy.run_path(ROOT / "examples/expiry.py")["expiry"]
+    sample = {"metadata": {"name": "a", "labels": {"example.com/ttl": "0"}}}
+    print(finis_explore(expiry, sample, None))
+
+
+def test_release(finis_explore):
+    names = runpy.run_path(ROOT / "examples/release.py")
+    print(
+        finis_explore(
+            [names["databases"], names["members"]], {**SAMPLE, "spec": {"members": 1}}, None
+        )
+    )

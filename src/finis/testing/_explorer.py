@@ -11,9 +11,12 @@ from finis._base.errors import InputError
 from finis._base.kind import kind_of
 from finis._client.connect import connect
 from finis._controller.controller import Controller
+from finis._controller.serve import Runnable, loops_of
 from finis.testing._life import Life, Setting
 from finis.testing._running import ensure_served
 from finis.testing._script import Mishap
+
+_Program = Runnable | Sequence[Runnable]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Exploration:
 
 
 async def explore(
-    controller: Controller | Callable[[], Controller],
+    controller: _Program | Callable[[], _Program],
     sample: Mapping[str, Any],
     outside: Callable[[], Iterable[object] | Awaitable[Iterable[object]]] | None,
     *,
@@ -48,23 +51,29 @@ async def explore(
     do what a kubelet or another controller would. An object that has made no end after `patience`
     seconds of retries sticks.
 
-    Handlers run in this process. If they keep state in memory, pass a function that makes the
-    controller, and each restart calls it.
+    `controller` is a Controller, a Loop or a list of those, and runs in this process. If it keeps
+    state in memory, pass a function that makes it, and each restart calls that.
     """
     __tracebackhide__ = True
-    restart: Callable[[], Controller]
-    restart = (lambda: controller) if isinstance(controller, Controller) else controller
-    first = restart() if callable(restart) else None
-    if not isinstance(first, Controller):
-        raise InputError("explore() takes a finis.Controller, or a function that returns one")
-    kind = first.kind
-    sample = {"apiVersion": kind.api_version, "kind": kind.kind, **sample}
-    if kind_of(sample) != kind:
-        raise InputError(f"{first.name} handles {kind}, but the sample is a {kind_of(sample)}")
+
+    def restart() -> Sequence[Runnable]:
+        made = controller() if callable(controller) else controller
+        return made if isinstance(made, Sequence) else [made]
+
+    first = restart()
+    handled = [kind for one in first for kind in loops_of([one])[0].kinds]
+    if not handled:
+        raise InputError("there is nothing to explore: pass a Controller or a Loop")
+    sample = {"apiVersion": handled[0].api_version, "kind": handled[0].kind, **sample}
+    if kind_of(sample) not in handled:
+        kinds = ", ".join(map(str, dict.fromkeys(handled)))
+        raise InputError(f"the sample is a {kind_of(sample)}, but what is handled is {kinds}")
     namespace = namespace or (sample.get("metadata") or {}).get("namespace")
 
     async with connect(kubeconfig, namespace=namespace, field_manager="finis-explorer") as kube:
-        await ensure_served(kube, kind)
+        for one in first:
+            if isinstance(one, Controller):
+                await ensure_served(kube, one.kind)
         watched = None if all_namespaces else kube.namespace
         setting = Setting(
             kube, first, restart, sample, edits, outside, meanwhile, watched, patience

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._client.client import Client
 from finis._controller.controller import Controller
+from finis._controller.serve import Runnable
 from finis._loop.loop import Key
-from finis.names import CONTROLLER_LABEL, HOLD_FINALIZER, OWNER_LABEL
+from finis.names import HOLD_FINALIZER, OWNER_LABEL
 from finis.testing._operator import Operator, Passed, call_either
 from finis.testing._script import Fault, Mishap, Script
 
@@ -24,6 +25,7 @@ _MOST_WRITING_PASSES = 8
 # On a slow machine, patience alone could run out before the controller has had its chance.
 _FEWEST_TRIES = 10
 _SLOWEST_PASS = 60
+_POLL = 0.005
 
 
 class Counterexample(Error, AssertionError):
@@ -45,8 +47,8 @@ class Setting:
     """What all lives of one exploration share."""
 
     kube: Client
-    controller: Controller
-    restart: Callable[[], Controller]
+    controllers: Sequence[Runnable]
+    restart: Callable[[], Sequence[Runnable]]
     sample: Mapping[str, Any]
     edits: Sequence[Mapping[str, Any]]
     outside: Callable[[], Any] | None
@@ -60,26 +62,28 @@ class Life:
         self.script = Script(fault)
         self._setting = setting
         self._kube = setting.kube
+        self._name = " with ".join(controller.name for controller in setting.controllers)
+        self._controllers = [c for c in setting.controllers if isinstance(c, Controller)]
+        self._holds = {HOLD_FINALIZER + c.name for c in self._controllers if c.reads}
 
     async def live(self) -> None:
         """Raises `Counterexample`. Either way the object and its children are removed."""
         before, held = await self._outside(), await self._held()
         self._obj = await self._kube.create(self._setting.sample)
         self.script.user_acts(f"{self._obj} is created")
-        self._operator = self._new_operator()
         try:
+            self._operator = self._new_operator()
             async with asyncio.TaskGroup() as tasks:
                 operating = tasks.create_task(self._operate())
                 await self._play(before)
                 await self._check_leftovers(before, held)
                 operating.cancel()
-        except ExceptionGroup as group:
-            first: BaseException = group
-            while isinstance(first, ExceptionGroup):
-                first = first.exceptions[0]
-            raise first from first.__cause__
-        finally:
+        except BaseException as error:
             await self._tidy(held)
+            cause = error
+            while isinstance(cause, ExceptionGroup):
+                cause = cause.exceptions[0]
+            raise cause from cause.__cause__
 
     async def _play(self, before: set[str]) -> None:
         setting, script = self._setting, self.script
@@ -98,22 +102,20 @@ class Life:
             script.deleted = True
             script.user_acts("it is deleted")
             await self._caught_up(await self._kube.delete(self._obj))
-        await self._retry("it does not go", self._is_gone)
+        await self._retry(self._lingering)
 
     def _new_operator(self) -> Operator:
         return Operator(self._setting.restart(), Key.of(self._obj), self.script, self._delete)
 
     async def _operate(self) -> None:
         while True:
-            dying = self._operator
             async with asyncio.TaskGroup() as tasks:
-                serving = tasks.create_task(dying.serve(self._kube, self._setting.watched))
-                await dying.crashed.wait()
+                serving = tasks.create_task(self._operator.serve(self._kube, self._setting.watched))
+                await self._operator.crashed.wait()
                 serving.cancel()
             if self.script.fault and self.script.fault.mishap is Mishap.CRASH_AND_DELETE:
                 await self._delete()
             self._operator = self._new_operator()
-            dying.changed.set()
 
     async def _delete(self) -> None:
         self.script.deleted = True
@@ -121,72 +123,58 @@ class Life:
 
     async def _caught_up(self, written: Object | None) -> None:
         """Wait for the watch, or a forced pass would act on the state before."""
-        while written:
-            ctx = None if self._operator.crashed.is_set() else self._operator.ctx
-            if ctx and (cache := ctx.cache(written.kind)).ready:
-                cached = cache.get(written.name, namespace=written.namespace)
-                if cached is None or int(cached.resource_version) >= int(written.resource_version):
-                    return
-            await asyncio.sleep(0.005)
+        while written and not self._operator.has_seen(written):
+            await asyncio.sleep(_POLL)
 
-    async def _force_pass(self) -> tuple[Passed, list[str]]:
-        """Run a pass now, as a resync would. Returns it, and what was written meanwhile."""
+    async def _force_pass(self) -> Passed:
         try:
             async with asyncio.timeout(_SLOWEST_PASS + self._setting.patience):
-                while True:
-                    operator = self._operator
-                    if operator.ctx and not operator.crashed.is_set():
-                        earlier, written = operator.started, len(operator.writes)
-                        operator.ctx.enqueue(Key.of(self._obj))
-                        while not operator.crashed.is_set():
-                            if operator.last and operator.last.number > earlier:
-                                return operator.last, operator.writes[written:]
-                            await _next(operator.changed)
-                    if operator is self._operator:
-                        await _next(operator.changed)
+                while not (passed := await self._operator.force_pass()):
+                    await asyncio.sleep(_POLL)
         except TimeoutError:
             why = "no pass ends: a handler hangs, or a kind that it needs cannot be watched"
             raise self._found("sticks", why) from None
+        return passed
 
-    async def _retry(self, failure: str, reached: Callable[[Passed, list[str]], Any]) -> None:
-        """Run passes until `reached`, without the back-off and the waits that they ask for."""
+    async def _retry(self, obstacle: Callable[[Passed], Awaitable[str | None]]) -> None:
+        """Run passes until there is no obstacle, with no back-off or wait between them."""
         deadline, tries = time.monotonic() + self._setting.patience, 0
-        while not await reached(*(ended := await self._force_pass())):
+        while why := await obstacle(passed := await self._force_pass()):
             tries += 1
             if tries >= _FEWEST_TRIES and time.monotonic() > deadline:
-                raise self._found(
-                    "sticks", f"{failure}: {ended[0].trouble or await self._held_by()}"
-                )
+                raise self._found("sticks", why)
             if self._setting.meanwhile:
                 await call_either(self._setting.meanwhile)
-            if not ended[1]:
-                await asyncio.sleep(min(0.005 * tries, 0.2))
+            if not passed.writes:
+                await asyncio.sleep(min(_POLL * tries, 0.2))
 
     async def _settle(self) -> None:
         writing = 0
 
-        async def settled(passed: Passed, writes: list[str]) -> bool:
+        async def unsettled(passed: Passed) -> str | None:
             nonlocal writing
-            writing = writing + 1 if writes and not passed.trouble else 0
+            writing = writing + 1 if passed.writes and not passed.trouble else 0
             if writing > _MOST_WRITING_PASSES:
-                raise self._keeps_writing(writes)
-            return self.script.deleted or not (writes or passed.trouble)
+                raise self._keeps_writing(passed.writes)
+            if self.script.deleted or not (passed.writes or passed.trouble):
+                return None
+            return f"it does not settle: {passed.trouble or passed.writes[-1]}"
 
-        await self._retry("it does not settle", settled)
+        await self._retry(unsettled)
 
     async def _check_clock(self) -> None:
         """A timestamp in whole seconds changes between no two passes that follow each other."""
         possible, steps = list(self.script.possible), list(self.script.steps)
         for _ in range(2):
             await asyncio.sleep(1.05)
-            if not (writes := (await self._force_pass())[1]):
+            if not (writes := (await self._force_pass()).writes):
                 self.script.possible, self.script.steps = possible, steps
                 return
         raise self._keeps_writing(writes)
 
     async def _check_worth_exploring(self, before: set[str]) -> None:
         # Either would make every run pass, whatever the controller does.
-        name = self._setting.controller.name
+        name = self._name
         if not self.script.possible:
             raise InputError(f"{name} ignores {self._obj}: does the sample match its `when`?")
         if self._setting.outside and not await self._outside() - before:
@@ -195,39 +183,38 @@ class Life:
                 f"leak; pass None if {name} makes nothing outside the cluster"
             )
 
-    async def _is_gone(self, passed: Passed, writes: list[str]) -> bool:
-        return passed.seen is None and not passed.trouble
-
-    async def _held_by(self) -> str:
-        now = await self._kube.refresh(self._obj)
-        return f"it holds {', '.join(now.finalizers)}" if now else "the watch lags"
+    async def _lingering(self, passed: Passed) -> str | None:
+        why = passed.trouble
+        if not why and (now := await self._kube.refresh(self._obj)):
+            why = f"it holds {', '.join(now.finalizers)}"
+        return why and f"it does not go: {why}"
 
     async def _check_leftovers(self, before: set[str], held: dict[str, Object]) -> None:
-        # The garbage collector is trusted with the rest. It learns of a new kind only every 30 s.
-        children = [c for c in await self._children() if not (c.owners or c.deleting)]
-        if left := sorted(await self._outside() - before) + [str(child) for child in children]:
+        children = await self._children()
+        ownerless = [str(child) for child in children if not (child.owners or child.deleting)]
+        if left := sorted(await self._outside() - before) + ownerless:
             raise self._found("leaks", f"{self._obj} is gone, and left {', '.join(left)}")
+        # Do the garbage collector's work: it learns of a new kind only every 30 s.
+        children = [rest for child in children if (rest := await self._kube.delete(child))]
 
-        async def released(passed: Passed, writes: list[str]) -> bool:
-            return (await self._held()).keys() <= held.keys()
+        async def leftover(_: Passed) -> str | None:
+            for child in children:
+                if now := await self._kube.refresh(child):
+                    return f"its child {now} does not go: it holds {', '.join(now.finalizers)}"
+            kept = [str(obj) for uid, obj in (await self._held()).items() if uid not in held]
+            return f"its hold on {kept[0]} does not end" if kept else None
 
-        if self._setting.controller.reads:
-            await self._retry("what it held is not let go", released)
+        if children or self._holds:
+            await self._retry(leftover)
 
     async def _tidy(self, held: dict[str, Object]) -> None:
-        """Leave the cluster as it was found, for the next life or the next test."""
-        kube, controller = self._kube, self._setting.controller
-        if lingering := await kube.delete(self._obj):
-            await kube.remove_finalizer(lingering, *controller.finalizer_names)
+        """After a life that went wrong, leave the cluster as it was found."""
+        for obj in (self._obj, *await self._children()):
+            if lingering := await self._kube.delete(obj, grace_period=0):
+                await self._kube.remove_finalizer(lingering, *lingering.finalizers)
         for uid, obj in (await self._held()).items():
             if uid not in held:
-                await kube.remove_finalizer(obj, HOLD_FINALIZER + controller.name)
-        deadline = time.monotonic() + self._setting.patience
-        for child in await self._children():
-            lingering = await kube.delete(child)
-            while lingering and time.monotonic() < deadline:
-                await asyncio.sleep(0.05)
-                lingering = await kube.refresh(lingering)
+                await self._kube.remove_finalizer(obj, *self._holds)
 
     async def _outside(self) -> set[str]:
         if self._setting.outside is None:
@@ -238,14 +225,12 @@ class Life:
         return set(map(str, listed))
 
     async def _children(self) -> list[Object]:
-        controller = self._setting.controller
-        selector = f"{CONTROLLER_LABEL}={controller.name},{OWNER_LABEL}={self._obj.uid}"
-        return await self._list(controller.owns, selector)
+        owned = {kind for controller in self._controllers for kind in controller.owns}
+        return await self._list(owned, f"{OWNER_LABEL}={self._obj.uid}")
 
     async def _held(self) -> dict[str, Object]:
-        controller = self._setting.controller
-        listed = await self._list(controller.reads, "")
-        return {o.uid: o for o in listed if HOLD_FINALIZER + controller.name in o.finalizers}
+        read = {kind for controller in self._controllers for kind in controller.reads}
+        return {o.uid: o for o in await self._list(read, "") if self._holds & {*o.finalizers}}
 
     async def _list(self, kinds: Iterable[Kind], selector: str) -> list[Object]:
         watched, found = self._setting.watched, []
@@ -264,7 +249,7 @@ class Life:
         return self._found("keeps writing", f"nothing changes, yet each pass has to {writes[-1]}")
 
     def _found(self, problem: str, detail: str) -> Counterexample:
-        return Counterexample(self._setting.controller.name, problem, detail, self.script.told())
+        return Counterexample(self._name, problem, detail, self.script.told())
 
 
 async def _next(event: asyncio.Event) -> None:

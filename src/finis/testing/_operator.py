@@ -1,23 +1,21 @@
-"""One process of a controller, as the crash explorer runs it: each step can meet a fault."""
+"""One operator process, as the crash explorer runs it: each step can meet a fault."""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from finis._base.errors import Unreachable
 from finis._base.objects import Object
 from finis._client.client import Client
-from finis._controller.context import Context
 from finis._controller.controller import DONE, Controller
-from finis._controller.invoke import Handler
 from finis._controller.needs import Need, Pause
 from finis._controller.reasons import reason_for
-from finis._controller.serve import serve
+from finis._controller.serve import Runnable, loops_of, serve
 from finis._kube.transport import Transport
 from finis._loop.context import LoopContext
 from finis._loop.loop import Key, Loop
@@ -26,6 +24,7 @@ from finis.testing._requests import Request
 from finis.testing._running import once_entered
 from finis.testing._script import Mishap, Script
 
+_actor = contextvars.ContextVar("actor", default="")
 _in_handler = contextvars.ContextVar("in_handler", default=False)
 
 
@@ -33,93 +32,141 @@ class _Crashed(BaseException):
     """Unwinds a pass of a process that is dead. No `Exception`, so that nothing retries."""
 
 
-@dataclass(frozen=True)
-class Passed:
-    """A pass that ended."""
+class Passed(NamedTuple):
+    """What one pass of each Loop came to."""
 
-    number: int
-    seen: Object | None
-    # Why it did not get to its end, if it did not.
+    writes: list[str]
+    # Why one did not get to its end.
     trouble: str | None
 
 
+@dataclass
+class _Driven:
+    """A Loop over the sample's kind."""
+
+    ctx: LoopContext | None = None
+    started: int = 0
+    ended: int = 0
+    trouble: str | None = None
+
+
 class Operator:
-    """Runs passes for one key only, and sets no timers: whoever holds it asks for each retry."""
+    """Of the key's kind it handles that key alone, and retries only when it is told to."""
 
     def __init__(
         self,
-        controller: Controller,
+        controllers: Sequence[Runnable],
         key: Key,
         script: Script,
         delete: Callable[[], Awaitable[None]],
     ) -> None:
         self.crashed = asyncio.Event()
-        self.changed = asyncio.Event()
-        self.ctx: LoopContext | None = None
-        self.started = 0
-        self.last: Passed | None = None
-        self.writes: list[str] = []
-        self._controller = controller
+        self._changed = asyncio.Event()
+        self._writes: list[str] = []
         self._key = key
         self._script = script
         self._delete = delete
+        self._named = len(controllers) > 1
+        self._driven: list[_Driven] = []
+        self._loops = [loop for controller in controllers for loop in self._loops_of(controller)]
 
     async def serve(self, kube: Client, namespace: str | None) -> None:
-        controller = self._controller
-        tapped = replace(
-            controller,
-            reconcile=controller.reconcile and self._tapped(controller.reconcile, "reconcile"),
-            finalizers=[
-                replace(entry, cleanup=self._tapped(entry.cleanup, f"cleanup of {entry.name}"))
-                for entry in controller.finalizers
-            ],
-        )
-        main, *others = tapped.loops()
-        loops = [once_entered(self._guarded(main), self._entered), *map(self._guarded, others)]
         transport = cast("Transport", _Tap(kube._api.transport, self._write))
         client = Client(replace(kube._api, transport=transport), kube.namespace)
-        await serve(*loops, kube=client, namespace=namespace, workers=1)
+        await serve(*self._loops, kube=client, namespace=namespace, workers=1)
 
-    def _entered(self, ctx: LoopContext) -> None:
-        self.ctx = ctx
-        self.changed.set()
+    async def force_pass(self) -> Passed | None:
+        """Run a pass now, as a resync would. Returns None if the process crashes first."""
+        if not await self._lives_until(lambda: all(driven.ctx for driven in self._driven)):
+            return None
+        earlier, written = [(driven, driven.started) for driven in self._driven], len(self._writes)
+        for driven in self._driven:
+            assert driven.ctx
+            driven.ctx.enqueue(self._key)
+        if not await self._lives_until(lambda: all(d.ended > started for d, started in earlier)):
+            return None
+        troubles = (driven.trouble for driven in self._driven if driven.trouble)
+        return Passed(self._writes[written:], next(troubles, None))
 
-    def _guarded(self, loop: Loop) -> Loop:
-        is_main = loop.name == self._controller.name
+    def has_seen(self, written: Object) -> bool:
+        def by(ctx: LoopContext | None) -> bool:
+            if ctx is None or not ctx.cache(written.kind).ready:
+                return False
+            cached = self._cached(ctx)
+            return cached is None or int(cached.resource_version) >= int(written.resource_version)
 
+        return not self.crashed.is_set() and all(by(driven.ctx) for driven in self._driven)
+
+    async def _lives_until(self, condition: Callable[[], bool]) -> bool:
+        while not (self.crashed.is_set() or condition()):
+            self._changed.clear()
+            await self._changed.wait()
+        return not self.crashed.is_set()
+
+    def _cached(self, ctx: LoopContext) -> Object | None:
+        return ctx.cache(self._key.kind).get(self._key.name, namespace=self._key.namespace)
+
+    def _loops_of(self, controller: Runnable) -> list[Loop]:
+        if isinstance(controller, Loop):
+            controller = replace(controller, handle=self._tapped(controller.handle, "handle"))
+        elif isinstance(controller, Controller):
+            controller = replace(
+                controller,
+                reconcile=controller.reconcile and self._tapped(controller.reconcile, "reconcile"),
+                finalizers=[
+                    replace(entry, cleanup=self._tapped(entry.cleanup, f"cleanup of {entry.name}"))
+                    for entry in controller.finalizers
+                ],
+            )
+        main, *others = loops_of([controller])
+        if self._key.kind in main.kinds:
+            main = self._drive(main)
+        return [self._mortal(loop) for loop in (main, *others)]
+
+    def _mortal(self, loop: Loop) -> Loop:
         async def handle(key: Key, ctx: LoopContext) -> float | None:
-            if self.crashed.is_set() or (is_main and key != self._key):
-                return None
+            _actor.set(f"[{loop.name}] " if self._named else "")
             try:
-                return await (self._pass(loop, ctx) if is_main else loop.handle(key, ctx))
+                if not self.crashed.is_set():
+                    return await loop.handle(key, ctx)
             except* _Crashed:
                 pass
             return None
 
         return replace(loop, handle=handle)
 
-    async def _pass(self, loop: Loop, ctx: LoopContext) -> None:
-        key = self._key
-        self.started = number = self.started + 1
-        seen = ctx.cache(key.kind).get(key.name, namespace=key.namespace)
-        try:
-            await loop.handle(key, ctx)
-        except Exception as error:
-            trouble: str | None = reason_for(error).message
-        else:
-            now = ctx.cache(key.kind).get(key.name, namespace=key.namespace)
-            reason = reason_of(now, self._controller.name) if now else None
-            trouble = f"{reason.reason}: {reason.message}" if reason else None
-        self.last = Passed(number, seen, trouble)
-        self.changed.set()
+    def _drive(self, loop: Loop) -> Loop:
+        self._driven.append(driven := _Driven())
 
-    def _tapped(self, handler: Handler, name: str) -> Handler:
-        async def call(obj: Object, ctx: Context) -> Any:
+        def entered(ctx: LoopContext) -> None:
+            driven.ctx = ctx
+            self._changed.set()
+
+        async def handle(key: Key, ctx: LoopContext) -> float | None:
+            if key != self._key:
+                return None if key.kind == self._key.kind else await loop.handle(key, ctx)
+            driven.started += 1
+            try:
+                await loop.handle(key, ctx)
+            except Exception as error:
+                driven.trouble = reason_for(error).message
+            else:
+                reason = (now := self._cached(ctx)) and reason_of(now, loop.name)
+                driven.trouble = f"{reason.reason}: {reason.message}" if reason else None
+            driven.ended = driven.started
+            self._changed.set()
+            return None
+
+        return once_entered(replace(loop, handle=handle), entered)
+
+    def _tapped(self, handler: Callable[..., Any], role: str) -> Callable[..., Any]:
+        async def call(*arguments: object) -> Any:
+            name = _actor.get() + role
             await self._suffer(lambda: self._script.before(name))
             self._script.handler_runs()
             token = _in_handler.set(True)
             try:
-                result = await call_either(handler, obj, ctx)
+                result = await call_either(handler, *arguments)
             except (Exception, Need, Pause) as stop:
                 if isinstance(stop, Need):
                     how, detail = "stops for the server, to run again", ""
@@ -142,12 +189,14 @@ class Operator:
     async def _write(
         self, request: Request, what: str, repeatable: bool, send: Callable[[], Awaitable[bytes]]
     ) -> bytes:
-        label = f"{request.verb} {request.resource}/{request.subresource}"
+        label = f"{_actor.get()}{request.verb} {request.resource}/{request.subresource}"
         await self._suffer(lambda: self._script.before(label))
         try:
             reply = await send()
-            self.writes.append(what)
-            mishap = await self._suffer(lambda: self._script.after_write(label, what))
+            self._writes.append(what)
+            mishap = await self._suffer(
+                lambda: self._script.after_write(label, _actor.get() + what)
+            )
         finally:
             if _in_handler.get():
                 self._script.handler_runs()
@@ -164,7 +213,7 @@ class Operator:
         mishap = point()
         if mishap in (Mishap.CRASH, Mishap.CRASH_AND_DELETE):
             self.crashed.set()
-            self.changed.set()
+            self._changed.set()
             raise _Crashed
         if mishap is Mishap.DELETE:
             await self._delete()
