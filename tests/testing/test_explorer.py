@@ -1,3 +1,4 @@
+import contextlib
 import runpy
 import time
 import uuid
@@ -12,6 +13,10 @@ from tests.support import ROOT
 
 Disk = finis.Kind("explorer.example.com/v1", "Disk")
 SAMPLE = {"metadata": {"name": "a"}}
+
+
+def example(name):
+    return runpy.run_path(ROOT / "examples" / name)
 
 
 @pytest.fixture
@@ -187,7 +192,7 @@ async def test_pins_holds_and_waits_pass(disks, cloud, check, kube):
 
     async def reconcile(disk, ctx):
         ctx.hold(Secret, "key")
-        await disks().reconcile(disk, ctx)
+        cloud.add(ctx.pin("id", str(uuid.uuid4())))
 
     async def cleanup(disk, ctx):
         asked.append(disk.uid)
@@ -234,23 +239,38 @@ async def test_an_object_that_exists_is_left_alone(disks, kube, kubeconfig, name
     assert (await kube.refresh(mine)).resource_version == mine.resource_version
 
 
-def test_the_example_passes(finis_explore, tmp_path, monkeypatch):
+def test_buckets_py_passes(finis_explore, tmp_path, monkeypatch):
     monkeypatch.setenv("BUCKETS_ROOT", str(tmp_path))
-    buckets = runpy.run_path(ROOT / "examples/buckets.py")["buckets"]
-    result = finis_explore(buckets, SAMPLE, tmp_path.iterdir)
+    result = finis_explore(example("buckets.py")["buckets"], SAMPLE, tmp_path.iterdir)
     assert (result.faults, result.missed) == (25, 0)
 
 
-def test_expiry(finis_explore):
-    expiry = runpy.run_path(ROOT / "examples/expiry.py")["expiry"]
+def test_a_loop_is_explored_too(finis_explore):
     sample = {"metadata": {"name": "a", "labels": {"example.com/ttl": "0"}}}
-    print(finis_explore(expiry, sample, None))
+    result = finis_explore(example("expiry.py")["expiry"], sample, None)
+    assert result.steps[1].startswith("delete ConfigMap")
+    assert result.faults > 5
 
 
-def test_release(finis_explore):
-    names = runpy.run_path(ROOT / "examples/release.py")
-    print(
-        finis_explore(
-            [names["databases"], names["members"]], {**SAMPLE, "spec": {"members": 1}}, None
-        )
-    )
+async def test_a_child_whose_finalizer_nobody_removes_sticks(disks, caught, kube):
+    async def reconcile(disk, ctx):
+        metadata = {"name": "held", "finalizers": ["example.com/nobody"]}
+        ctx.child({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})
+
+    found, _ = await caught(disks(reconcile, owns=[ConfigMap]), outside=None, patience=0)
+    assert found.detail.endswith("/held does not go: it holds example.com/nobody")
+    assert [left.name for left in await kube.list(ConfigMap)] == ["kube-root-ca.crt"]
+
+
+async def test_a_loop_that_starts_at_run_time_is_explored_beside_a_controller(disks, cloud, caught):
+    async def tag(key, ctx):
+        if ctx.cache(Disk).get(key.name, namespace=key.namespace):
+            cloud.add("a tag that nothing removes")
+
+    def start_tagging(ctx):
+        ctx.start(finis.Loop("tags", [Disk], tag))
+        return contextlib.nullcontext()
+
+    found, steps = await caught([disks(), finis.Loop("starter", [], tag, lifespan=start_tagging)])
+    assert found.detail.endswith("left a tag that nothing removes")
+    assert {"[tags] handle returns", "[disks] reconcile returns"} < {*steps}

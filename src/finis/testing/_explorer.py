@@ -12,6 +12,7 @@ from finis._base.kind import kind_of
 from finis._client.connect import connect
 from finis._controller.controller import Controller
 from finis._controller.serve import Runnable, loops_of
+from finis._loop.loop import Loop
 from finis.testing._life import Life, Setting
 from finis.testing._running import ensure_served
 from finis.testing._script import Mishap
@@ -65,7 +66,8 @@ async def explore(
     if not handled:
         raise InputError("there is nothing to explore: pass a Controller or a Loop")
     sample = {"apiVersion": handled[0].api_version, "kind": handled[0].kind, **sample}
-    if kind_of(sample) not in handled:
+    # A Loop may start another for the sample's kind at run time.
+    if kind_of(sample) not in handled and not any(isinstance(one, Loop) for one in first):
         kinds = ", ".join(map(str, dict.fromkeys(handled)))
         raise InputError(f"the sample is a {kind_of(sample)}, but what is handled is {kinds}")
     namespace = namespace or (sample.get("metadata") or {}).get("namespace")

@@ -71,8 +71,8 @@ class Life:
         before, held = await self._outside(), await self._held()
         self._obj = await self._kube.create(self._setting.sample)
         self.script.user_acts(f"{self._obj} is created")
+        self._operator = self._new_operator()
         try:
-            self._operator = self._new_operator()
             async with asyncio.TaskGroup() as tasks:
                 operating = tasks.create_task(self._operate())
                 await self._play(before)
@@ -132,7 +132,7 @@ class Life:
                 while not (passed := await self._operator.force_pass()):
                     await asyncio.sleep(_POLL)
         except TimeoutError:
-            why = "no pass ends: a handler hangs, or a kind that it needs cannot be watched"
+            why = "no pass ends: a handler hangs, a kind cannot be watched, or nothing handles it"
             raise self._found("sticks", why) from None
         return passed
 
@@ -225,14 +225,18 @@ class Life:
         return set(map(str, listed))
 
     async def _children(self) -> list[Object]:
-        owned = {kind for controller in self._controllers for kind in controller.owns}
-        return await self._list(owned, f"{OWNER_LABEL}={self._obj.uid}")
+        uid = self._obj.uid
+        return [
+            obj
+            for obj in await self._list(self._operator.watched)
+            if obj.labels.get(OWNER_LABEL) == uid or any(owner.uid == uid for owner in obj.owners)
+        ]
 
     async def _held(self) -> dict[str, Object]:
         read = {kind for controller in self._controllers for kind in controller.reads}
-        return {o.uid: o for o in await self._list(read, "") if self._holds & {*o.finalizers}}
+        return {o.uid: o for o in await self._list(read) if self._holds & {*o.finalizers}}
 
-    async def _list(self, kinds: Iterable[Kind], selector: str) -> list[Object]:
+    async def _list(self, kinds: Iterable[Kind]) -> list[Object]:
         watched, found = self._setting.watched, []
         for kind in kinds:
             with contextlib.suppress(NotServed, NotFound):
@@ -240,7 +244,6 @@ class Life:
                     kind,
                     namespace=watched,
                     all_namespaces=watched is None,
-                    selector=selector,
                     metadata_only=True,
                 )
         return found

@@ -6,10 +6,12 @@ import asyncio
 import contextvars
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from finis._base.errors import Unreachable
+from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._client.client import Client
 from finis._controller.controller import DONE, Controller
@@ -44,6 +46,7 @@ class Passed(NamedTuple):
 class _Driven:
     """A Loop over the sample's kind."""
 
+    name: str
     ctx: LoopContext | None = None
     started: int = 0
     ended: int = 0
@@ -61,6 +64,8 @@ class Operator:
         delete: Callable[[], Awaitable[None]],
     ) -> None:
         self.crashed = asyncio.Event()
+        # The kinds that may hold the sample's children.
+        self.watched: set[Kind] = set()
         self._changed = asyncio.Event()
         self._writes: list[str] = []
         self._key = key
@@ -77,7 +82,9 @@ class Operator:
 
     async def force_pass(self) -> Passed | None:
         """Run a pass now, as a resync would. Returns None if the process crashes first."""
-        if not await self._lives_until(lambda: all(driven.ctx for driven in self._driven)):
+        if not await self._lives_until(
+            lambda: bool(self._driven) and all(d.ctx for d in self._driven)
+        ):
             return None
         earlier, written = [(driven, driven.started) for driven in self._driven], len(self._writes)
         for driven in self._driven:
@@ -107,7 +114,7 @@ class Operator:
         return ctx.cache(self._key.kind).get(self._key.name, namespace=self._key.namespace)
 
     def _loops_of(self, controller: Runnable) -> list[Loop]:
-        if isinstance(controller, Loop):
+        if isinstance(controller, Loop) and self._key.kind in controller.kinds:
             controller = replace(controller, handle=self._tapped(controller.handle, "handle"))
         elif isinstance(controller, Controller):
             controller = replace(
@@ -133,10 +140,31 @@ class Operator:
                 pass
             return None
 
-        return replace(loop, handle=handle)
+        def lifespan(ctx: LoopContext) -> AbstractAsyncContextManager[object]:
+            self._adopt_later_loops(ctx)
+            return loop.lifespan(ctx) if loop.lifespan else nullcontext()
+
+        return replace(loop, handle=handle, lifespan=lifespan)
+
+    def _adopt_later_loops(self, ctx: LoopContext) -> None:
+        """A Loop may start others at run time, as the Metacontroller does for each of its own."""
+        start, stop = ctx.start, ctx.stop
+        adopted: dict[Loop, Loop] = {}
+
+        def start_adopted(loop: Loop) -> None:
+            self._named = True
+            [adopted[loop]] = self._loops_of(loop)
+            start(adopted[loop])
+
+        async def stop_adopted(loop: Loop) -> None:
+            await stop(adopted.pop(loop, loop))
+            self._driven[:] = [driven for driven in self._driven if driven.name != loop.name]
+
+        vars(ctx).update(start=start_adopted, stop=stop_adopted)
 
     def _drive(self, loop: Loop) -> Loop:
-        self._driven.append(driven := _Driven())
+        self._driven.append(driven := _Driven(loop.name))
+        self.watched.update(watch.kind for watch in loop.watches)
 
         def entered(ctx: LoopContext) -> None:
             driven.ctx = ctx

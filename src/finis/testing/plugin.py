@@ -56,9 +56,8 @@ def finis_kube(finis_kubeconfig: Path) -> Iterator[SyncClient]:
     from finis.testing import eventually
 
     metadata = {"generateName": "finis-test-"}
-    with sync.connect(finis_kubeconfig) as kube:
-        with _briefly():
-            created = kube.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+    with _briefly(), sync.connect(finis_kubeconfig) as kube:
+        created = kube.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         try:
             kube.namespace = created.name
             eventually(
