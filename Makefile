@@ -11,12 +11,14 @@ endif
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test check lock
+.PHONY: help demo test check bench chaos lock
 
 help:
 	@echo "make demo    watch finis at work on a local control plane"
 	@echo "make test    run all tests"
 	@echo "make check   run the linter, the format check, the type checker and the import rules"
+	@echo "make bench   run the benchmarks"
+	@echo "make chaos   run the fault campaign, about 10 minutes"
 	@echo "make lock    pin the dependencies again, in requirements.lock"
 
 demo: $(VENV)/.demo
@@ -32,6 +34,12 @@ check: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m bench $(ARGS)
+
+chaos: $(VENV)/.dev
+	$(BIN)/python -m bench.chaos $(ARGS)
 
 # It keeps the pins that still fit; ARGS=--upgrade moves them all.
 lock: $(BIN)/pip
