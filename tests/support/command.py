@@ -52,14 +52,14 @@ class Background:
         """Standard output and standard error so far."""
         return self._log.read_text(errors="replace") if self._log.exists() else self._final
 
-    def wait_for(self, text):
+    def wait_for(self, text, timeout=90):
         def printed():
             ended = self.process.poll() is not None
             if ended and text not in self.output:
                 raise RuntimeError(f"the process ended without printing {text!r}:\n{self.output}")
             return text in self.output
 
-        eventually(printed, f"{text!r} in the output")
+        eventually(printed, f"{text!r} in the output", timeout=timeout)
 
     def wait(self, timeout=90):
         return self.process.wait(timeout)

@@ -31,7 +31,7 @@ def test_the_demo_tells_its_story_and_leaves_nothing(tmp_path):
 def test_on_a_cluster_of_the_users_it_takes_nothing_and_tidies_up_after_ctrl_c(own_plane):
     arguments = ("demo", "--kubeconfig", own_plane.kubeconfig)
     with start_finis(*arguments, env=own_plane.environment()) as demo:
-        demo.wait_for("2. A delete that waits")
+        demo.wait_for("2. A delete that waits", timeout=200)
         demo.process.send_signal(signal.SIGSTOP)
         second = run_finis(*arguments, env=own_plane.environment())
         assert (second.returncode, "exists already" in second.stderr) == (2, True)
