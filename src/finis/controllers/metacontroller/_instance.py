@@ -45,6 +45,7 @@ class Instance:
         self._on_released = on_released
         self._shared: Shared | None = None
         self._memories: dict[finis.Key, Memory] = {}
+        self._vanished: dict[finis.Key, list[finis.Object]] = {}
         # Under `-n`, the children of a cluster-scoped parent may still be anywhere.
         self._everywhere = not all(p.resource.namespaced for p in definition.parents.values())
         kinds = [*definition.children, *([REVISION] if definition.rolls else [])]
@@ -85,6 +86,7 @@ class Instance:
     async def _handle(self, key: finis.Key, ctx: finis.LoopContext) -> float | None:
         assert self._shared
         self._shared.controller = self.controller
+        await self._finalize_vanished(key)
         parent = ctx.cache(key.kind).get(key.name, namespace=key.namespace)
         if parent and not self._concerns(parent):
             parent = None
@@ -123,6 +125,18 @@ class Instance:
             raise await self._report(ctx, parent, memory, errors)
         memory.races = 0
         return None
+
+    async def _finalize_vanished(self, key: finis.Key) -> None:
+        """Before any pass over a namesake, whose work this cleanup could otherwise destroy."""
+        assert self._shared
+        while waiting := self._vanished.get(key):
+            parent = waiting[0]
+            # So that whatever the calls leave behind is forgotten with the parent.
+            memory = self._memories.setdefault(key, Memory(parent.uid))
+            if not await Pass(self._shared, parent, memory).finalize_vanished():
+                raise finis.Error(f"{parent} is gone, and its finalize hook has yet to finish")
+            waiting.pop(0)
+        self._vanished.pop(key, None)
 
     async def _report(
         self, ctx: finis.LoopContext, parent: finis.Object, memory: Memory, errors: list[Exception]
@@ -165,10 +179,15 @@ class Instance:
 
     def _wakes(self, change: finis.Change) -> bool:
         old, new = change.old, change.object
+        ours = self.definition.finalizer
+        # A DELETE can overtake a finalizer that was just confirmed (kubernetes/kubernetes#77988).
+        # One that is merely missing from a list may have been released on purpose.
+        at_once = change.type == "DELETED" and not (change.listed or new.deleting)
+        if at_once and ours in new.finalizers and "finalize" in self._hooks:
+            self._vanished.setdefault(finis.Key.of(new), []).append(new)
         if change.type != "MODIFIED" or old is None:
             return True
         # Whatever is ignored, our own finalizer is not: its coming and going decides the scope.
-        ours = self.definition.finalizer
         moved = (ours in old.finalizers) != (ours in new.finalizers)
         return moved or self.definition.parents[new.kind].notices(old, new)
 

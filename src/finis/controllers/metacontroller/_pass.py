@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 import aiohttp
 
@@ -96,6 +97,16 @@ class Pass:
         # Last, or a delete that failed might never be tried again.
         if finalized and self._finalizer in parent.finalizers and not self.outcome.delete_failed:
             await self._kube.remove_finalizer(self._parent, self._finalizer)
+
+    async def finalize_vanished(self) -> bool:
+        """Call finalize for a parent that is gone, and whose children the garbage collector has."""
+        self._hook, definition = "finalize", self._shared.definition
+        self._observed = {kind: [] for kind in definition.children}
+        await self._collect_related()
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        body = with_metadata(self._parent.to_dict(), deletionTimestamp=now)
+        reply = await self._ask(body, CompositeReply if definition.composite else DecoratorReply)
+        return bool(reply.finalized)
 
     async def _settle_finalizer(self) -> bool:
         """Returns whether the parent is still this controller's business."""
