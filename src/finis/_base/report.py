@@ -116,8 +116,13 @@ def _headline(diagnosis: Diagnosis) -> str:
     if diagnosis.exists is None:
         return f"{name} cannot be read.{' This would hold up its deletion:' * bool(blockers)}"
     if not diagnosis.deleting:
-        refused = any(blocker.cause != "not-deleting" for blocker in blockers)
-        return f"{name} is not being deleted.{' A delete would be refused.' * refused}"
+        # An ordered teardown holds a namespace back, and gives it the blockers of its contents.
+        others = [b for b in blockers if (b.cause, b.object) != ("not-deleting", name)]
+        refused = all(
+            b.cause == "admission-webhook" and not (b.path or b.finalizer) for b in others
+        )
+        outlook = " A delete would be refused." if refused else " This has to go first:"
+        return f"{name} is not being deleted.{outlook * bool(others)}"
     states = {b.owner.state if b.owner else "gone" for b in blockers if not b.passing}
     if not blockers:
         outlook = "Nothing that could be read blocks it."

@@ -50,7 +50,7 @@ def refusals(
     if complete and not gates:
         return Step()
     keys = tuple(gate.key for gate in gates)
-    uniform = complete and all(gate.hook and not gate.spec.get("matchConditions") for gate in gates)
+    uniform = complete and all(gate.is_always_called for gate in gates)
     answer = inquiry.peek(DryRun(obj, obj.uid, write, finalizer, keys, uniform))
     failure = answer.failure
     if conversion.is_conversion_failure(failure):
@@ -100,7 +100,7 @@ def refusals(
 
 
 def _is_certain(gate: Gate) -> bool:
-    return gate.fails_closed and not gate.spec.get("matchConditions")
+    return gate.fails_closed and gate.is_always_called
 
 
 def _is_outage(detail: str) -> bool:

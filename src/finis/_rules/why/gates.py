@@ -22,11 +22,19 @@ _SLICES = Kind("discovery.k8s.io/v1", "EndpointSlice")
 
 
 class Gate(NamedTuple):
-    """One webhook of a configuration, or a policy, which has no `hook`."""
+    """One webhook of a configuration, or a policy, which has no `hook`.
+
+    It is `unsure` where its selector could not be checked against the namespace.
+    """
 
     config: Object
     hook: str
     spec: dict[str, Any]
+    unsure: bool = False
+
+    @property
+    def is_always_called(self) -> bool:
+        return bool(self.hook) and not (self.unsure or self.spec.get("matchConditions"))
 
     @property
     def key(self) -> str:
@@ -68,7 +76,8 @@ def matching(inquiry: Inquiry, obj: Object, operation: str, subresource: str = "
     if obj.namespace:
         namespace = inquiry.ask(Get(kinds.Namespace, None, obj.namespace)).one
     if namespace is None:
-        return gates
+        unsure = bool(obj.namespace)
+        return [g._replace(unsure=unsure and bool(g.spec.get("namespaceSelector"))) for g in gates]
     return [g for g in gates if Selector(g.spec.get("namespaceSelector")).matches(namespace.labels)]
 
 

@@ -10,10 +10,10 @@ from finis import names
 from finis._base.objects import Object
 from finis._rules.why.fields import dig, entries, moment
 
-# Tools that write what a person or a repository tells them to. They release nothing.
+# Tools that write what a person, a repository or a template tells them to. They release nothing.
 _TOOLS = re.compile(
     r"kubectl([-.].*)?|oc|k9s|helm|terraform.*|pulumi.*|kapp|curl|mozilla|node-fetch|hashicorp"
-    r"|before-first-apply|finis"
+    r"|before-first-apply|finis|kube-controller-manager|kube-apiserver|k3s"
 )
 # Controllers that apply others' manifests, and the domain of the finalizers that are their own.
 _DEPLOYERS = {
@@ -60,7 +60,7 @@ def author(obj: Object, finalizer: str) -> Author:
             return named(manager, f'added by: field manager "{manager}"', entry.get("apiVersion"))
     added = "added by: nobody that managedFields records"
     if adders:
-        added = f'added by: "{adders[0].get("manager")}", a tool that does not release it'
+        added = f'added by: "{adders[0].get("manager")}", which is not its controller'
     # A finalizer that came with the manifest is still for whoever keeps the kind's status.
     if obj.kind.group and same_domain(obj.kind.group, domain(finalizer)):
         for entry in written:

@@ -19,7 +19,7 @@ from finis._base.selectors import Selector
 from finis._rules.why import managers
 from finis._rules.why.evidence import Get, Inquiry, Listing, each
 from finis._rules.why.fields import deleted_at, dig, entries, moment
-from finis._rules.why.said import reports
+from finis._rules.why.said import reports, said
 
 _WORKLOADS = (kinds.Deployment, kinds.StatefulSet, kinds.DaemonSet)
 _NAME_LABELS = ("app", "app.kubernetes.io/name", "k8s-app", "name")
@@ -70,12 +70,22 @@ def verdict(inquiry: Inquiry, obj: Object, finalizer: str) -> Verdict:
         evidence += (f"events: it reported one {duration(inquiry.now - spoke)} ago",)
         recent = inquiry.now - spoke < _RECENT
         state = "alive" if recent and not found.workload else "unknown"
+    elif wrote and since and wrote >= since and _gave_reason(inquiry, obj, found, wrote):
+        evidence += (f"last write: it gave its reason {duration(inquiry.now - wrote)} ago",)
+        state = "alive"
     elif wrote and since and wrote > since:
         evidence += (f"last write: {duration(inquiry.now - wrote)} ago",)
         state = "unknown"
     else:
         return found
     return found._replace(owner=FinalizerOwner(manager, state, evidence))
+
+
+def _gave_reason(inquiry: Inquiry, obj: Object, found: Verdict, wrote: datetime) -> bool:
+    """Whether a finis controller has just said why it holds on. That can be its only trace."""
+    if found.workload or found.owner.state == "gone" or inquiry.now - wrote >= _RECENT:
+        return False
+    return any(entry.source == found.owner.manager for entry in said(inquiry, obj))
 
 
 def _last_event(inquiry: Inquiry, manager: str, namespace: str | None) -> datetime | None:
@@ -113,33 +123,34 @@ def _traces(
         evidence += [f'name: "{manager}" is a default that many controllers share']
 
     state: Literal["alive", "gone", "unknown"] = "unknown"
+    if manager is None:
+        return _Traces(Verdict(FinalizerOwner(None, state, tuple(evidence))))
     # Leases found by domain alone may be several controllers': one that lapsed may be the one.
     if (held or ready) if name else (held and len(held) == len(leases)):
         state = "alive"
     elif name and lapsed and saw_leases and saw_workloads:
-        doubts = _doubts(inquiry, name, leases, workloads, all_workloads)
-        if doubts is None:
+        doubts = _successors(inquiry, all_leases, domain)
+        doubts += _doubts(inquiry, name, leases, [w for w in all_workloads if w not in workloads])
+        evidence += doubts
+        if not doubts and all(_is_doomed(inquiry, workload) for workload in workloads):
             state = "gone"
-        evidence += doubts or []
-        if doubts is None and leases[0].pod.startswith(name):
-            evidence[1] += "; its holder's Pod does not exist"
+            evidence[1] += "; its holder's Pod does not exist" * _is_pod(leases[0], name)
     usable = [w for w in workloads if not _is_doomed(inquiry, w)]
     stopped = next((w for w in usable if dig(w, "spec", "replicas") == 0), None)
     owner = FinalizerOwner(manager, state, tuple(evidence))
     return _Traces(Verdict(owner, next(iter(ready or usable), None), stopped), lapsed)
 
 
-def _doubts(
-    inquiry: Inquiry,
-    name: str,
-    leases: list[_Lease],
-    workloads: list[Object],
-    all_workloads: list[Object],
-) -> list[str] | None:
-    """Why a controller whose Leases have lapsed may yet come back; None if nothing suggests so."""
-    if not all(_is_doomed(inquiry, workload) for workload in workloads):
-        return []
-    if alike := [w for w in all_workloads if w not in workloads and _resembles(w, name)]:
+def _successors(inquiry: Inquiry, leases: list[Object], domain: str) -> list[str]:
+    """An upgrade may rename a controller, and keep the finalizer's domain."""
+    found = (read_lease(obj) for obj in leases if obj.name.partition(".")[2] == domain)
+    held = [lease for lease in found if lease.holder and lease.expires > inquiry.now]
+    return [f"similar: Lease {_lease_text(lease, inquiry.now)}" for lease in held[:_SHOWN]]
+
+
+def _doubts(inquiry: Inquiry, name: str, leases: list[_Lease], others: list[Object]) -> list[str]:
+    """Why a controller whose Leases have lapsed may yet come back."""
+    if alike := [workload for workload in others if _resembles(workload, name)]:
         return [f"similar: {workload} may be this controller" for workload in alike[:_SHOWN]]
     pods = inquiry.ask(Listing(kinds.Pod, metadata_only=True))
     holders = {lease.pod for lease in leases}
@@ -149,10 +160,18 @@ def _doubts(
     if pods.unseen:
         return ["pod: you may not list Pods in every namespace"]
     # No workload stands for a process outside the cluster, so only time tells that it stopped.
-    in_cluster = re.fullmatch(r".+-[a-z0-9]{5}|.+-[0-9]+", leases[0].pod) and name in leases[0].pod
-    if not in_cluster and inquiry.now - leases[0].expires < _RECENT:
+    if not _is_pod(leases[0], name) and inquiry.now - leases[0].expires < _RECENT:
         return ["restart: the Lease lapsed so recently that its holder may be restarting"]
-    return None
+    return []
+
+
+def _is_pod(lease: _Lease, name: str) -> bool:
+    """Whether the holder's name is one that Kubernetes generates for a Pod."""
+    generated = "[bcdfghjklmnpqrstvwxz2456789]"
+    return bool(
+        re.fullmatch(rf".+-{generated}{{6,10}}-{generated}{{5}}", lease.pod)
+        or (name in lease.pod and re.fullmatch(r".+-([a-z0-9]{5}|[0-9]+)", lease.pod))
+    )
 
 
 def _visible(

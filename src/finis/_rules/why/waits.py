@@ -74,7 +74,7 @@ def _release(inquiry: Inquiry, obj: Object, finalizer: str, version: str | None)
 
 
 def _unexplained(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
-    """One of Kubernetes' finalizers, with no other object in its way."""
+    """What holds one of Kubernetes' finalizers, other objects aside: its controller, or time."""
     controller, waits_for = builtin.BUILTIN[finalizer][1:]
     evidence: tuple[str, ...] = (f"added by: Kubernetes' {controller}",)
     verdict = FinalizerOwner(controller, "unknown", evidence)
@@ -93,7 +93,7 @@ def _unexplained(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
             held = (*evidence, f"lease: kube-system/{controller}, held")
             verdict = FinalizerOwner(controller, "alive", held)
     young = contents.age(inquiry, obj) < contents.PATIENCE
-    if finalizer in FOLLOWED or (finalizer == builtin.JOB_TRACKING and young):
+    if finalizer in (*FOLLOWED, builtin.NAMESPACE) or (finalizer == builtin.JOB_TRACKING and young):
         return Step()
     blocker = Blocker(
         obj.ref,
@@ -170,6 +170,7 @@ def _namespace(inquiry: Inquiry, obj: Object) -> Step:
     steps = []
     if builtin.NAMESPACE in finalizers:
         steps.append(contents.namespace_contents(inquiry, obj.name, whole))
+        steps.append(_unexplained(inquiry, obj, builtin.NAMESPACE))
     if finalizers:
         refused = admission.refusals(inquiry, whole, "finalize", finalizers[0])
         early = any(step.waits for step in steps)
