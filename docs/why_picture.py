@@ -31,7 +31,7 @@ spec:
 BUCKET = """---
 apiVersion: example.com/v1
 kind: Bucket
-metadata: {name: bucket-%d, namespace: shop, finalizers: [example.com/empty-bucket]}
+metadata: {name: backups-%02d, namespace: shop, finalizers: [example.com/empty-bucket]}
 spec: {}
 status: {conditions: [{type: Ready, status: "False", reason: Emptying, message: files remain}]}
 """

@@ -12,9 +12,9 @@ from tests.why.world import FINALIZER, World, added_by, ago
 POD = "bucket-operator-6d9f7c5b8-x2x4q"
 
 
-def lease(renewed, holder=f"{POD}_1", writer="bucket-operator", name="1a2b.example.com"):
+def lease(renewed, holder=f"{POD}_1", writer="bucket-operator", name="1a2b.example.com", slow=0):
     spec = {"holderIdentity": holder, "renewTime": ago(renewed), "leaseDurationSeconds": 15}
-    meta = {"managedFields": [{"manager": writer}]}
+    meta = {"managedFields": [{"manager": writer, "time": ago(renewed - slow)}]}
     return lambda w: w.add(kinds.Lease, name, namespace="system", meta=meta, spec=spec)
 
 
@@ -103,9 +103,13 @@ def test_no_other_evidence_outweighs_a_held_lease_or_an_existing_deployment(trac
     assert blocker_with(*traces, deployment(namespace="elsewhere")).owner.state != "gone"
 
 
-def test_a_write_after_the_lease_lapsed_is_a_doubt():
-    meta = {"managedFields": added_by("bucket-operator", when=100)}
-    assert blocker_with(lease(900), meta=meta).owner.state == "unknown"
+@pytest.mark.parametrize(
+    ("wrote", "slow", "state"),
+    [(700, 0, "unknown"), (950, 0, "gone"), (700, 250, "gone"), (100, 850, "unknown")],
+)
+def test_a_write_after_the_lease_lapsed_is_a_doubt_even_if_its_clock_is_slow(wrote, slow, state):
+    meta = {"managedFields": added_by("bucket-operator", when=wrote)}
+    assert blocker_with(lease(900, slow=slow), meta=meta).owner.state == state
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from finis._base.command import merge
-from finis._base.diagnosis import Blocker, Diagnosis, Remedy, duration
+from finis._base.diagnosis import Blocker, Diagnosis, Remedy, Said, duration
 from finis._base.objects import Ref
 from finis._base.resource import Unseen
 from finis._base.text import printable
@@ -227,7 +227,10 @@ def _paragraph(group: list[Blocker], *, titled: bool) -> list[Line]:
         details = {blocker.detail: blocker for blocker in group[:2]}
         for text, blocker in details.items():
             lines.append([Span(f"{blocker.object}: ", "headline"), Span(_clipped(text))])
-    heard = {said: blocker.object for blocker in group[:50] for said in blocker.said}
+    heard: dict[Said, Ref] = {}
+    for blocker in group:
+        for said in blocker.said:
+            heard.setdefault(said, blocker.object)
     for said, about in list(heard.items())[:3]:
         words = ": ".join(filter(None, (said.reason, _clipped(said.message))))
         source = f"{said.source}, on {about.name}" if group[1:] else said.source

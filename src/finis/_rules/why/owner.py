@@ -40,6 +40,8 @@ class _Lease(NamedTuple):
     obj: Object
     holder: str
     expires: datetime
+    # The same by the server's clock, which stamps managedFields; the holder's may be off.
+    expires_there: datetime
 
     @property
     def pod(self) -> str:
@@ -49,7 +51,7 @@ class _Lease(NamedTuple):
 
 class _Traces(NamedTuple):
     verdict: Verdict
-    lapsed: datetime | None = None
+    lapsed: _Lease | None = None
 
 
 def verdict(inquiry: Inquiry, obj: Object, finalizer: str) -> Verdict:
@@ -65,7 +67,12 @@ def verdict(inquiry: Inquiry, obj: Object, finalizer: str) -> Verdict:
     state: Literal["alive", "unknown"]
     spoke = inquiry.once(_last_event, manager, obj.namespace)
     # What it did before its Lease lapsed, or before this deletion began, says nothing about now.
-    since = lapsed or deleted_at(obj)
+    deleted = deleted_at(obj)
+    since = lapsed.expires if lapsed else deleted
+    # A write is stamped by the server. One that follows the delete always counts.
+    quiet_from = since
+    if lapsed:
+        quiet_from = max(lapsed.expires, min(filter(None, (lapsed.expires_there, deleted))))
     if spoke and (since is None or spoke >= since):
         evidence += (f"events: it reported one {duration(inquiry.now - spoke)} ago",)
         recent = inquiry.now - spoke < _RECENT
@@ -73,7 +80,7 @@ def verdict(inquiry: Inquiry, obj: Object, finalizer: str) -> Verdict:
     elif wrote and since and wrote >= since and _gave_reason(inquiry, obj, found, wrote):
         evidence += (f"last write: it gave its reason {duration(inquiry.now - wrote)} ago",)
         state = "alive"
-    elif wrote and since and wrote > since:
+    elif wrote and quiet_from and wrote > quiet_from:
         evidence += (f"last write: {duration(inquiry.now - wrote)} ago",)
         state = "unknown"
     else:
@@ -108,7 +115,7 @@ def _traces(
     held = [lease for lease in leases if lease.holder and lease.expires > inquiry.now]
     workloads = [w for w in all_workloads if _runs(w, name, leases)]
     ready = [w for w in workloads if _ready(w)]
-    lapsed = leases[0].expires if leases and not held else None
+    lapsed = leases[0] if leases and not held else None
 
     evidence = [added]
     evidence += [f"lease: {_lease_text(lease, inquiry.now)}" for lease in leases[:_SHOWN]]
@@ -207,7 +214,9 @@ def read_lease(obj: Object) -> _Lease:
     renewed = moment(spec.get("renewTime") or spec.get("acquireTime")) or obj.created
     assert renewed, "the server stamps every object"
     lasts = timedelta(seconds=spec.get("leaseDurationSeconds") or 0)
-    return _Lease(obj, spec.get("holderIdentity") or "", renewed + lasts)
+    stamps = (moment(entry.get("time")) for entry in entries(obj, "metadata", "managedFields"))
+    stamped = max(filter(None, stamps), default=renewed)
+    return _Lease(obj, spec.get("holderIdentity") or "", renewed + lasts, stamped + lasts)
 
 
 def _lease_text(lease: _Lease, now: datetime) -> str:
