@@ -186,8 +186,9 @@ class Engine:
     def _child_changed(self, change: Change, ctx: LoopContext) -> Iterable[Key]:
         self.writer.note(change)
         self.related.note(change)
-        parents = ctx.cache(self.controller.kind)
-        for child in filter(None, (change.object, change.old)):
+        parents, new, old = ctx.cache(self.controller.kind), change.object, change.old
+        # A child that was taken from its parent is news to that parent too.
+        for child in (new, old) if old and parent_of(old) != parent_of(new) else (new,):
             if key := self._parent_key(child):
                 if parents.resource and not parents.resource.namespaced:
                     key = key._replace(namespace=None)

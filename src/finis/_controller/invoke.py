@@ -17,6 +17,7 @@ from finis._controller.context import Context
 from finis._controller.needs import Interrupt
 from finis._loop.loop import Key
 from finis._loop.threads import handler_thread
+from finis._loop.writes import current_pass
 
 Handler = Callable[[Object, Context], Any]
 
@@ -33,6 +34,9 @@ class Invoker:
             raise Error(f"a handler that took longer than {self._timeout:g}s is still running")
 
     async def call(self, handler: Handler, obj: Object, ctx: Context) -> Any:
+        if running := current_pass.get():
+            # The process may have been paused since the pass began.
+            running.runtime.fence()
         limit = asyncio.timeout(self._timeout)
         try:
             async with limit:

@@ -56,6 +56,8 @@ class Related:
         self._bodies[place_of(obj)] = obj
 
     def note(self, change: Change) -> None:
+        if not (self._asked or self._bodies):
+            return
         obj, place = change.object, place_of(change.object)
         if change.type == "DELETED" or not self.body(obj):
             self._bodies.pop(place, None)

@@ -18,6 +18,7 @@ from finis._rules.conditions import (
     make_condition,
     put_condition,
     reason_in_status,
+    reason_of,
 )
 from finis._rules.status import Path, find_dropped, rebase, without_dropped
 from finis.names import REASON_ANNOTATION, REASON_CONDITION
@@ -62,6 +63,9 @@ class StatusWriter:
         # Without the subresource every status write raises the generation again.
         if observed is not None and "status" in resource.subresources:
             wanted = {**wanted, "observedGeneration": observed}
+        if reason is None and wanted == base and reason_of(obj, self._controller) is None:
+            self._showing.discard(obj.uid)
+            return obj
         as_condition = reason if reason and self._keeps_reason(obj) else None
         try:
             stored = await self._store(resource, obj, base, wanted, as_condition)
@@ -132,6 +136,8 @@ class StatusWriter:
 
     async def _annotate(self, obj: Object, reason: Reason | None) -> Object | None:
         key, text = REASON_ANNOTATION + self._controller, reason.to_text() if reason else None
+        if obj.annotations.get(key) == text:
+            return obj
         return await edit(self._api, obj, lambda current: annotation_patch(current, key, text))
 
 

@@ -39,7 +39,10 @@ class Subscriptions:
         if isinstance(watched, Watch):
             found = self._by_watch.get(watched)
             return found.cache if found else None
-        return next((s.cache for w, s in self._by_watch.items() if w.kind == watched), None)
+        for watch, subscription in self._by_watch.items():
+            if watch.kind is watched or watch.kind == watched:
+                return subscription.cache
+        return None
 
     def add(self, watch: Watch) -> Cache:
         if found := self._by_watch.get(watch):
