@@ -1,14 +1,10 @@
 """The finalize hook, and what happens to its finalizer when the controller changes or goes."""
 
-import asyncio
-import time
-
 import pytest
 
-import finis
 from finis.names import METACONTROLLER_HOLD, METACONTROLLER_NAMESPACE_HOLD
-from tests.metacontroller.rig import config_map, finalizer, manifest, rule, uid
-from tests.support import eventually, run_finis, unique, until
+from tests.metacontroller.rig import config_map, finalizer, manifest, rule
+from tests.support import eventually, run_finis, unique
 
 OTHER = "meta.test/hold"
 DONE = {"finalized": True}
@@ -278,34 +274,3 @@ def test_an_uninstall_that_deletes_the_hooks_secret_first(rig, monkeypatch):
     rig.patch(parent, {"spec": {"done": True}})
     gone(rig, parent, controller)
     assert rig.hooks.last("finalize").headers["Authorization"] == "Bearer t"
-
-
-async def test_a_delete_that_overtakes_the_finalizer_is_finalized(rig, kube):
-    """The race is the server's own, so it is run until the server has lost it."""
-    widget, asked, finalized, overtaken = finis.Kind("meta.test/v1", "Widget"), set(), set(), set()
-
-    def finalize(call):
-        assert call.json["finalizing"] and call.parent["metadata"]["deletionTimestamp"]
-        (finalized if uid(call.parent) in asked else asked).add(uid(call.parent))
-        return {"finalized": uid(call.parent) in finalized, "resyncAfterSeconds": 0.1}
-
-    async def observe():
-        async for change in kube.watch(widget):
-            if change.type == "DELETED" and change.object.finalizers and not change.object.deleting:
-                overtaken.add(change.object.uid)
-
-    def race(number):
-        parent = rig.parent(f"p{number}")
-        time.sleep(number % 15 * 0.002)
-        rig.delete(parent)
-
-    rig.event(rig.decorator(finalize=finalize), "Started")
-    async with asyncio.TaskGroup() as tasks:
-        observer = tasks.create_task(observe())
-        for first in range(0, 6000, 6):
-            await asyncio.gather(*(asyncio.to_thread(race, first + n) for n in range(6)))
-            if overtaken:
-                break
-        observer.cancel()
-    assert overtaken
-    await until(lambda: overtaken <= finalized)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Mapping
@@ -37,6 +38,7 @@ from finis.controllers.metacontroller._spec import REVISION, CompositeSpec, Labe
 from finis.controllers.metacontroller._webhook import Webhook
 from finis.kinds import Secret
 
+_log = logging.getLogger("finis")
 _COLLECTORS = {"foregroundDeletion", "orphan"}
 
 
@@ -105,8 +107,16 @@ class Pass:
         await self._collect_related()
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         body = with_metadata(self._parent.to_dict(), deletionTimestamp=now)
-        reply = await self._ask(body, CompositeReply if definition.composite else DecoratorReply)
-        return bool(reply.finalized)
+        reply: CompositeReply | DecoratorReply
+        if definition.composite:
+            reply = await self._ask(body, CompositeReply)
+        else:
+            reply = await self._ask(body, DecoratorReply)
+        if reply.children and not reply.finalized:
+            # It can never have them, so waiting would only keep its name from being used again.
+            leak = "%s: possible leak: uid %s is gone, and its finalize hook asks for children"
+            _log.warning(leak, self._parent, self._parent.uid)
+        return bool(reply.finalized or reply.children)
 
     async def _settle_finalizer(self) -> bool:
         """Returns whether the parent is still this controller's business."""
