@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
@@ -12,41 +11,21 @@ from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._base.resource import Unseen
 from finis._deletion.scan import scan, scannable
-from finis._deletion.together import shared
+from finis._deletion.together import Batched, shared
 from finis._deletion.tracking import MANY_NAMESPACES
 from finis._kube.api import Api
 from finis._rules.owners import by_owner, dependents
 
 
-class _Scanner:
-    """Everything in one namespace, or in the cluster, that has an owner."""
-
-    def __init__(self, api: Api, namespace: str | None) -> None:
-        self._api, self._namespace = api, namespace
-        self._turn = asyncio.Lock()
-        self._started = self._finished = 0
-        self._result: tuple[dict[str, list[Object]], list[Unseen]] = ({}, [])
-
-    async def fresh(self) -> tuple[dict[str, list[Object]], list[Unseen]]:
-        """From a scan that starts after this call: all who arrive during one share the next."""
-        earlier = self._started
-        async with self._turn:
-            if self._finished <= earlier:
-                self._started += 1
-                resources, down = await scannable(
-                    self._api, namespaced_only=bool(self._namespace), insist=True
-                )
-                # The collector ignores Events, and kinds that it cannot watch.
-                collected = [r for r in resources if "watch" in r.verbs and r.name != "events"]
-                owned, unseen = await scan(
-                    self._api,
-                    collected,
-                    self._namespace,
-                    keep=lambda obj: bool(obj.owners),
-                    insist=True,
-                )
-                self._result, self._finished = (by_owner(owned), down + unseen), self._started
-            return self._result
+async def _owned(api: Api, namespace: str | None) -> tuple[dict[str, list[Object]], list[Unseen]]:
+    """Everything in one namespace, or in the cluster, that has an owner, by that owner's UID."""
+    resources, down = await scannable(api, namespaced_only=bool(namespace), insist=True)
+    # The collector ignores Events, and kinds that it cannot watch.
+    collected = [r for r in resources if "watch" in r.verbs and r.name != "events"]
+    owned, unseen = await scan(
+        api, collected, namespace, keep=lambda o: bool(o.owners), insist=True
+    )
+    return by_owner(owned), down + unseen
 
 
 class Finder:
@@ -90,9 +69,9 @@ class Finder:
             namespaces = [None]
         indexes = []
         for namespace in namespaces:
-            make = partial(_Scanner, self._api, namespace)
+            make = partial(Batched, partial(_owned, self._api, namespace))
             scanner = self._stack.enter_context(shared(self._api, ("scan", namespace), make))
-            index, unseen = await scanner.fresh()
+            index, unseen = await scanner()
             self.unseen.update(unseen)
             indexes.append(index)
         return indexes

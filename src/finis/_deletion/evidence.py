@@ -6,16 +6,18 @@ Nothing here changes the cluster. What cannot be read becomes part of the answer
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from finis import kinds
-from finis._base.errors import ApiError, Error, NotServed, Unauthorized, Unreachable
+from finis._base.errors import ApiError, NotServed, Unauthorized, Unreachable
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.resource import Resource, Unseen
 from finis._deletion.rehearsal import Rehearsals
 from finis._deletion.scan import scan, scannable
+from finis._deletion.together import each
 from finis._kube.api import Api
 from finis._rules.why.conversion import is_conversion_failure
 from finis._rules.why.evidence import Answer, DryRun, Evidence, Get, Listing, Missing, Scan
@@ -43,13 +45,7 @@ async def settle(api: Api, rule: Callable[[Evidence], T]) -> T:
             return rule(evidence)
         except Missing as missing:
             questions = missing.questions
-        try:
-            await gatherer.answer(questions)
-        except* Error as errors:
-            first: BaseException = errors
-            while isinstance(first, BaseExceptionGroup):
-                first = first.exceptions[0]
-            raise first from None
+        await gatherer.answer(questions)
 
 
 class _Gatherer:
@@ -66,14 +62,13 @@ class _Gatherer:
             (q for q in questions if isinstance(q, Listing)), lambda q: (q.kind, q.metadata_only)
         )
         runs = _grouped((q for q in questions if isinstance(q, DryRun)), Rehearsals.likeness)
-        await _together(
-            [
-                self._scans([q.namespace for q in questions if isinstance(q, Scan)]),
-                *map(self._gets, gets),
-                *map(self._listings, listings),
-                *map(self._dry_runs, runs),
-            ]
-        )
+        jobs: list[Callable[[], Awaitable[None]]] = [
+            partial(self._scans, [q.namespace for q in questions if isinstance(q, Scan)]),
+            *(partial(self._gets, alike) for alike in gets),
+            *(partial(self._listings, alike) for alike in listings),
+            *(partial(self._dry_runs, alike) for alike in runs),
+        ]
+        await each(jobs, lambda job: job())
 
     async def _dry_runs(self, alike: list[DryRun]) -> None:
         self._answers.update(zip(alike, await self._rehearsals.outcomes(alike), strict=True))
@@ -82,7 +77,7 @@ class _Gatherer:
         kind = gets[0].kind
         # CRDs are large, and there is at most one for each kind.
         if len(gets) <= _FEW_OBJECTS or kind == kinds.CustomResourceDefinition:
-            await _together(map(self._get, gets))
+            await each(gets, self._get)
             return
         wanted = {(get.namespace, get.name) for get in gets}
         places = await self._in_each(
@@ -99,7 +94,7 @@ class _Gatherer:
                 if self._answers[local[0]].unseen:
                     self._answers.update(dict.fromkeys(local, self._answers[local[0]]))
                 else:
-                    await _together(map(self._get, local[1:]))
+                    await each(local[1:], self._get)
                 continue
             for get in local:
                 obj = found.get((get.namespace, get.name))
@@ -133,7 +128,7 @@ class _Gatherer:
             if not whole.unseen:
                 local = _by_namespace(whole.objects)
                 return {n: Answer(local.get(n, ())) if n else whole for n in namespaces}
-        answers = await _together(self._list(kind, n, metadata_only, keep) for n in namespaces)
+        answers = await each(namespaces, lambda n: self._list(kind, n, metadata_only, keep))
         return dict(zip(namespaces, answers, strict=True))
 
     async def _list(
@@ -147,7 +142,7 @@ class _Gatherer:
         return await self._attempt(kind, read)
 
     async def _attempt(
-        self, kind: Kind, read: Callable[[Resource], Coroutine[Any, Any, list[Object]]]
+        self, kind: Kind, read: Callable[[Resource], Awaitable[list[Object]]]
     ) -> Answer:
         resource = next((r for r in self._evidence.versions(kind) if r.kind == kind), None)
         if resource is None:
@@ -230,9 +225,3 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
-
-
-async def _together(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(call) for call in calls]
-    return [task.result() for task in tasks]

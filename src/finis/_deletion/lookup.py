@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 
 from finis._base.errors import Forbidden, NotServed
 from finis._base.kind import Kind
@@ -54,14 +55,8 @@ async def _read(
     api: Api, resource: Resource, namespace: str | None, names: Collection[str], whole: bool
 ) -> dict[str, Object]:
     async def by_get() -> dict[str, Object]:
-        found: dict[str, Object] = {}
-
-        async def get(name: str) -> None:
-            if obj := await api.find(resource, namespace, name, metadata_only=not whole):
-                found[name] = obj
-
-        await each(names, get)
-        return found
+        get = partial(api.find, resource, namespace, metadata_only=not whole)
+        return {obj.name: obj for obj in await each(names, get) if obj}
 
     async def by_list() -> dict[str, Object]:
         listed = await api.list(resource, namespace, metadata_only=not whole)

@@ -35,12 +35,8 @@ async def make_plan(api: Api, named: Sequence[Object]) -> Plan:
     plan = Plan(list({obj.uid: obj for obj in named}.values()))
     # One that is already terminating is being emptied, in an order that is no longer ours.
     containers = [obj for obj in plan.named if obj in CONTAINERS and not obj.deleting]
-
-    async def rehearse(container: Object) -> None:
-        await delete_object(api, container, dry_run=True)
-
     if containers:
-        await each(containers, rehearse)
+        await each(containers, lambda container: delete_object(api, container, dry_run=True))
         await _read_contents(api, plan, containers)
     plan.waves = waves(plan.named, (obj for found in plan.contents.values() for obj in found))
     return plan

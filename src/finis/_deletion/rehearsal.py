@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Hashable, Sequence
 
 from finis._base.errors import ApiError, NotServed, Unauthorized, Unreachable
 from finis._base.objects import Object
 from finis._base.resource import Unseen
 from finis._deletion.delete import delete_object
+from finis._deletion.together import each
 from finis._kube.api import Api
 from finis._rules.why.admission import is_forbidden, refused_by
 from finis._rules.why.evidence import Answer, DryRun
@@ -34,11 +34,9 @@ class Rehearsals:
         # Each call to a webhook that is down may wait out its whole time limit.
         down = alike[0].uniform and (refused_by(tried[0].failure) or ("", False))[1]
         room = 0 if down else _SAMPLE - len(tried)
-        async with asyncio.TaskGroup() as group:
-            sample = alike[len(answers) :][:room]
-            tasks = [group.create_task(self._rehearse(run)) for run in sample]
-        answers += (task.result() for task in tasks)
-        tried += (task.result() for task in tasks)
+        sampled = await each(alike[len(answers) :][:room], self._rehearse)
+        answers += sampled
+        tried += sampled
         shared = tried[0]
         if len({(refused_by(a.failure), is_forbidden(a.failure)) for a in tried}) > 1:
             shared = _failed("there are too many objects to try each")
