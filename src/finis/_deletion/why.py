@@ -25,10 +25,6 @@ async def find_stuck(api: Api, scope: Scope) -> tuple[list[Diagnosis], list[Unse
     return await settle(api, lambda evidence: survey(evidence, scope))
 
 
-async def finalizer_owner(api: Api, obj: Object, finalizer: str) -> FinalizerOwner:
-    return (await finalizer_owners(api, [(obj, finalizer)]))[0]
-
-
 async def finalizer_owners(api: Api, pairs: Sequence[tuple[Object, str]]) -> list[FinalizerOwner]:
     """Whose each finalizer is, and whether that controller runs. Metadata is enough to tell."""
 

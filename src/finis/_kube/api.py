@@ -234,14 +234,11 @@ class Api:
         name: str,
         patch: Patch,
         *,
-        strategic: bool = False,
         subresource: str | None = None,
         dry_run: bool = False,
     ) -> Object:
         """A mapping is a merge patch, and a list a JSON patch."""
-        style = (
-            ("strategic-merge" if strategic else "merge") if isinstance(patch, Mapping) else "json"
-        )
+        style = "merge" if isinstance(patch, Mapping) else "json"
         media_type = f"application/{style}-patch+json"
         return await self._write(
             "patch", resource, namespace, name, patch, media_type, dry_run, subresource

@@ -231,7 +231,6 @@ async def changes(
     selector: str = "",
     field_selector: str = "",
     metadata_only: bool = False,
-    on_trouble: Callable[[Error], None] | None = None,
 ) -> AsyncGenerator[Change, None]:
     """What exists, as ADDED, and then every change. A relist is turned into its differences."""
     known: dict[str, Object] = {}
@@ -242,7 +241,7 @@ async def changes(
         selector=selector,
         field_selector=field_selector,
         metadata_only=metadata_only,
-        on_trouble=on_trouble or (lambda error: _log.warning("%s; trying again", error)),
+        on_trouble=lambda error: _log.warning("%s; trying again", error),
     )
     async with aclosing(events):
         async for event in events:

@@ -24,12 +24,12 @@ _STYLES = {
 }
 
 
-def show(lines: Iterable[Line], *, err: bool = False) -> None:
-    if output.is_fancy(stderr=err):
-        draw(output.console(stderr=err), lines)
+def show(lines: Iterable[Line]) -> None:
+    if output.is_fancy():
+        draw(output.console(), lines)
         return
     for line in lines:
-        (output.note if err else output.say)(*(span.text for span in line))
+        output.say(*(span.text for span in line))
 
 
 def draw(console: Console, lines: Iterable[Line]) -> None:

@@ -57,8 +57,7 @@ def command(
     targets = parse_types(args)
     if named := next((target for target in targets if target.name), None):
         raise click.UsageError(f"stuck takes types; for one object: finis why {named.type}/NAME")
-    # Longer than any cluster has lived, and than a timedelta can hold.
-    limit = timedelta(seconds=min(older_than, 1e10))
+    limit = timedelta(seconds=older_than)
 
     async def work(kube: Client) -> tuple[list[Diagnosis], list[Unseen]]:
         api, name = kube._api, connection.namespace
