@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import finis
-from finis.controllers.sweep import Outcome, Sweep
+from finis.controllers.sweep import Outcome, Sweep, _rule
 from finis.controllers.sweep._admiralty import finalizer_of
 from finis.controllers.sweep._batch import Batched
 from finis.controllers.sweep._journal import read
@@ -38,7 +38,7 @@ def holding(*finalizers):
 )
 def test_stale(rule, stale):
     obj = holding("a.io/x", "a.io/xy", "ba.io/x", "pool.ceph.rook.io", "a.io/x")
-    assert Sweep(**rule).stale(obj) == tuple(stale)
+    assert _rule.stale(Sweep(**rule), obj) == tuple(stale)
 
 
 @given(st.text("*?/.-_", min_size=1))

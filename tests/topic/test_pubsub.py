@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import finis
 from finis.controllers.topic import Endpoints
 from finis.controllers.topic._credentials import Key
-from finis.controllers.topic._google import Google
+from finis.controllers.topic._google import Google, environment
 from finis.controllers.topic._pubsub import PubSubError, TopicName, new_session
 from tests.support import unique
 from tests.topic.pubsub import EMAIL, PROJECT, LocalPubSub, pem
@@ -190,5 +190,5 @@ def test_a_name_cannot_reach_another_path(project, topic):
 def test_the_default_endpoints_are_googles_and_are_not_passed_on():
     assert Endpoints().pubsub == "https://pubsub.googleapis.com"
     assert Endpoints().token == "https://oauth2.googleapis.com/token"
-    assert Endpoints().environment() == {}
-    assert Endpoints(emulator_host="[::1]:85").environment() == {"PUBSUB_EMULATOR_HOST": "[::1]:85"}
+    assert environment(Endpoints()) == {}
+    assert environment(Endpoints(emulator_host="[::1]:85")) == {"PUBSUB_EMULATOR_HOST": "[::1]:85"}

@@ -13,7 +13,7 @@ import finis
 from finis.controllers.sweep._journal import Journal, Location, is_secret
 from finis.controllers.sweep._outcome import Outcome, work_through
 from finis.controllers.sweep._remover import Remover
-from finis.controllers.sweep._rule import Sweep, protection, read_in_use, spare
+from finis.controllers.sweep._rule import Sweep, protection, read_in_use, spare, stale
 from finis.kinds import Namespace
 
 _Group: TypeAlias = tuple[finis.Kind, str | None]
@@ -69,7 +69,7 @@ async def plan(
 
     def wanted(obj: finis.Object) -> bool:
         scanned[obj.kind, obj.namespace] += 1
-        return bool(sweep.stale(obj))
+        return bool(stale(sweep, obj))
 
     found, unseen = await kube.scan(
         None if sweep.kinds is None else [await kube.resource(kind) for kind in sweep.kinds],
@@ -83,7 +83,7 @@ async def plan(
     removals = [
         Removal(obj, names)
         for obj in sorted({obj.uid: obj for obj in (*found, *objects)}.values(), key=_order)
-        if (names := spare(sweep, sweep.stale(obj), in_use))
+        if (names := spare(sweep, stale(sweep, obj), in_use))
     ]
     if reason := protection(sweep, (name for each in removals for name in each.finalizers)):
         raise finis.Refused(reason)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import finis
 from finis.controllers.sweep._batch import Batched
 from finis.controllers.sweep._journal import Journal, is_secret
-from finis.controllers.sweep._rule import Sweep, read_in_use, spare
+from finis.controllers.sweep._rule import Sweep, read_in_use, spare, stale
 
 
 class Remover:
@@ -31,7 +31,7 @@ class Remover:
 
     async def remove(self, obj: finis.Object, allowed: Sequence[str]) -> tuple[str, ...]:
         """Take off those of `allowed` that are still stale. Without a journal, only name them."""
-        names = tuple(name for name in self._sweep.stale(obj) if name in allowed)
+        names = tuple(name for name in stale(self._sweep, obj) if name in allowed)
         if names and self._sweep.in_use:
             names = spare(self._sweep, names, await self._read_in_use())
         if not names or self._journal is None:

@@ -49,18 +49,19 @@ class Sweep:
         if reason := protection(self, self.finalizers):
             raise finis.Refused(reason)
 
-    def stale(self, obj: finis.Object) -> tuple[str, ...]:
-        """The object's finalizers that this selects, before `in_use` is asked."""
-        if not obj.finalizers or (self.terminating and not obj.deleting):
-            return ()
-        if not finis.Selector(self.selector).matches(obj.labels):
-            return ()
-        return tuple(
-            name
-            for name in dict.fromkeys(obj.finalizers)
-            if (_matches(name, self.finalizers) or (self.prefix and name.startswith(self.prefix)))
-            and not (self.keep(obj, name) if callable(self.keep) else _matches(name, self.keep))
-        )
+
+def stale(sweep: Sweep, obj: finis.Object) -> tuple[str, ...]:
+    """The object's finalizers that the sweep selects, before `in_use` is asked."""
+    if not obj.finalizers or (sweep.terminating and not obj.deleting):
+        return ()
+    if not finis.Selector(sweep.selector).matches(obj.labels):
+        return ()
+    return tuple(
+        name
+        for name in dict.fromkeys(obj.finalizers)
+        if (_matches(name, sweep.finalizers) or (sweep.prefix and name.startswith(sweep.prefix)))
+        and not (sweep.keep(obj, name) if callable(sweep.keep) else _matches(name, sweep.keep))
+    )
 
 
 def protection(sweep: Sweep, names: Iterable[str]) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any
 import finis
 from finis.controllers.sweep._journal import Journal, Location
 from finis.controllers.sweep._remover import Remover
-from finis.controllers.sweep._rule import Sweep, protection, read_in_use
+from finis.controllers.sweep._rule import Sweep, protection, read_in_use, stale
 from finis.kinds import CustomResourceDefinition, Event
 
 _log = logging.getLogger("finis")
@@ -98,7 +98,7 @@ class _Running:
         if key == _IN_USE:
             self.in_use = await read_in_use(self.sweep, self.ctx.kube) or frozenset()
             for holder, obj in self.holders.items():
-                if not self.in_use.issuperset(self.sweep.stale(obj)):
+                if not self.in_use.issuperset(stale(self.sweep, obj)):
                     self.ctx.enqueue(holder)
             return None if self.sweep.reads else _CHORE_SECONDS
         await self._sweep(key)
@@ -112,7 +112,7 @@ class _Running:
         before = self.holders.pop(key, None)
         if before and not (obj and obj.uid == before.uid):
             self.remover.forget(before)
-        if obj is None or not (names := self.sweep.stale(obj)):
+        if obj is None or not (names := stale(self.sweep, obj)):
             return
         if reason := protection(self.sweep, names):
             _log.warning("%s: %s", obj, reason)
@@ -130,7 +130,7 @@ class _Running:
         if removed:
             verb = "would remove" if self.dry_run else "removed"
             _log.info("%s: %s %s", obj, verb, ", ".join(removed))
-        if not self.dry_run and removed == self.sweep.stale(obj):
+        if not self.dry_run and removed == stale(self.sweep, obj):
             del self.holders[key]
 
     async def _follow_kinds(self) -> float:
@@ -163,7 +163,7 @@ class _Running:
 
 
 def _concerns(sweep: Sweep, change: finis.Change) -> bool:
-    return any(obj and sweep.stale(obj) for obj in (change.object, change.old))
+    return any(obj and stale(sweep, obj) for obj in (change.object, change.old))
 
 
 def _rules(sweep: Sweep) -> list[dict[str, Any]]:

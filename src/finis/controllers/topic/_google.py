@@ -41,12 +41,13 @@ class Endpoints:
             if not _is_url(url):
                 raise finis.InputError(f"{url!r} is no endpoint, such as {PUBSUB_ENDPOINT}")
 
-    def environment(self) -> dict[str, str]:
-        """The variables that tell a Job or a publisher the same."""
-        if self.emulator_host:
-            return {"PUBSUB_EMULATOR_HOST": self.emulator_host}
-        variables = {"PUBSUB_ENDPOINT": self.pubsub, "PUBSUB_TOKEN_ENDPOINT": self.token}
-        return {k: v for k, v in variables.items() if v not in (PUBSUB_ENDPOINT, TOKEN_ENDPOINT)}
+
+def environment(endpoints: Endpoints) -> dict[str, str]:
+    """The variables that tell a Job or a publisher these addresses."""
+    if endpoints.emulator_host:
+        return {"PUBSUB_EMULATOR_HOST": endpoints.emulator_host}
+    variables = {"PUBSUB_ENDPOINT": endpoints.pubsub, "PUBSUB_TOKEN_ENDPOINT": endpoints.token}
+    return {k: v for k, v in variables.items() if v not in (PUBSUB_ENDPOINT, TOKEN_ENDPOINT)}
 
 
 def _is_url(text: str) -> bool:

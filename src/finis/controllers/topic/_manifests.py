@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import finis
+from finis.controllers.topic._google import environment
 from finis.controllers.topic._pubsub import Action, TopicName
 from finis.controllers.topic._resource import TopicObject
 from finis.controllers.topic._settings import Settings
@@ -106,7 +107,7 @@ class Workloads:
     def _pod(self, command: str, container: Manifest, **variables: str) -> Manifest:
         endpoints, key = self.settings.endpoints, self.topic.spec.secret
         variables |= {"PROJECT_ID": self.name.project, "PUBSUB_TOPIC_ID": self.name.id}
-        variables |= endpoints.environment()
+        variables |= environment(endpoints)
         container = {
             **container,
             "command": ["finis", "topic", command],
