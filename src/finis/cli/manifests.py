@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from finis.cli import output
+from finis.cli.options import check_namespace
 
 if TYPE_CHECKING:
     from finis._loop.loop import Loop
@@ -48,7 +49,7 @@ def _matching(pattern: str, wanted: str) -> Any:
     "-n",
     "--namespace",
     metavar="NAME",
-    callback=_matching("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "namespace: use a-z, 0-9 and '-'"),
+    callback=check_namespace,
     help="Install into this existing namespace.  [default: a new one, NAME-system]",
 )
 @click.option(

@@ -89,7 +89,7 @@ def _short_value(value: str) -> str:
     return value.removeprefix("=")
 
 
-def _namespace(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+def check_namespace(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
     if value is None:
         return None
     value = _short_value(value)
@@ -144,7 +144,7 @@ _CONNECTION_OPTIONS = (
         "-n",
         "--namespace",
         metavar="NAME",
-        callback=_namespace,
+        callback=check_namespace,
         shell_complete=_completer("namespaces"),
         help="The namespace to work in.",
     ),

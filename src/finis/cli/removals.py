@@ -26,7 +26,7 @@ async def review(
     """Show the plan, ask, carry it out and report. Exits with 1 if any of it failed."""
     show_plan(plan, as_json=as_json, whole=dry_run)
     if dry_run or not plan.removals:
-        outcome = Outcome({each.object.ref: each.finalizers for each in plan.removals})
+        outcome = as_planned(plan)
     else:
         output.confirm("Remove them?", yes=yes)
         with Progress(len(plan.removals)).shown() as progress:
@@ -35,10 +35,19 @@ async def review(
             show_outcome(kube, plan, outcome)
     if as_json:
         output.print_json(to_json(outcome, plan))
-    # A kind that was asked for by name is part of the job; any other is only worth a warning.
-    asked = {(await kube.resource(kind)).name for kind in plan.sweep.kinds or ()}
-    if outcome.failed or any(entry.resource in asked for entry in plan.unseen):
+    if await is_blind(kube, plan) or outcome.failed:
         raise click.exceptions.Exit(errors.FAILED)
+
+
+async def is_blind(kube: Client, plan: Plan) -> bool:
+    """Whether a kind that was asked for went unseen. Any other is only worth a warning."""
+    asked = {(await kube.resource(kind)).name for kind in plan.sweep.kinds or ()}
+    return any(entry.resource in asked for entry in plan.unseen)
+
+
+def as_planned(plan: Plan) -> Outcome:
+    """The outcome that a dry run reports."""
+    return Outcome({each.object.ref: each.finalizers for each in plan.removals})
 
 
 def show_plan(plan: Plan, *, as_json: bool, whole: bool, alone: bool = True) -> None:
@@ -124,7 +133,7 @@ class Progress:
         self._outcome = outcome
         if self._fancy and time.monotonic() - self._drawn > 0.1:
             self._drawn = time.monotonic()
-            click.echo(f"\r{self._settled(outcome):,} of {self._total:,} ", nl=False, err=True)
+            click.echo(f"\r{settled(outcome):,} of {self._total:,} ", nl=False, err=True)
 
     @contextmanager
     def shown(self) -> Iterator[Progress]:
@@ -138,14 +147,14 @@ class Progress:
             if not finished and (outcome := self._outcome):
                 output.note(
                     f"Changed {count(len(outcome.changed), 'object')}; {len(outcome.failed):,} "
-                    f"failed and {self._total - self._settled(outcome):,} remain, of which those "
+                    f"failed and {self._total - settled(outcome):,} remain, of which those "
                     "under way may have changed too."
                 )
                 output.note(f"The journal covers every change: {outcome.journal}")
 
-    @staticmethod
-    def _settled(outcome: Outcome) -> int:
-        return len(outcome.changed) + len(outcome.failed) + len(outcome.unchanged)
+
+def settled(outcome: Outcome) -> int:
+    return len(outcome.changed) + len(outcome.failed) + len(outcome.unchanged)
 
 
 def show_outcome(kube: Client, plan: Plan, outcome: Outcome) -> None:

@@ -50,8 +50,7 @@ def command(
             line(f"Nothing to put back{had}.")
         elif not dry_run:
             output.confirm("Put them back?", yes=yes)
-            total = len(outcome.changed) + len(outcome.failed) + len(outcome.unchanged)
-            with removals.Progress(total).shown() as progress:
+            with removals.Progress(removals.settled(outcome)).shown() as progress:
                 outcome = await restore(kube, journal, progress=progress)
             removals.show_failures({r: why for r, why in outcome.failed.items() if r not in known})
             failed = f"; {len(outcome.failed):,} failed" * bool(outcome.failed)

@@ -60,7 +60,6 @@ def command(
     """
     from finis.cli import removals
     from finis.cli.retirement import Retirement
-    from finis.controllers.sweep import Outcome
 
     Serving().set_up_logging()
     controllers = _controllers(target)
@@ -72,7 +71,7 @@ def command(
         plan, cleanups = retirement.plan, retirement.cleanups
         _show(retirement, as_json=as_json, whole=dry_run)
         if dry_run or not (plan.removals or cleanups):
-            outcome = Outcome({each.object.ref: each.finalizers for each in plan.removals})
+            outcome = removals.as_planned(plan)
         else:
             output.confirm("Go ahead?", yes=yes)
             await _require_stopped(kube, controllers, lease)

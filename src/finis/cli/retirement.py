@@ -15,6 +15,7 @@ from finis._controller.controller import Controller
 from finis._controller.finish import finish, held_by
 from finis._rules.records import read_record
 from finis.cli import output
+from finis.cli.removals import is_blind
 from finis.controllers import sweep
 from finis.controllers.sweep import Outcome, Plan, Removal, Sweep
 from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
@@ -150,8 +151,7 @@ class Retirement:
         made = await sweep.plan(
             self._kube, rule, namespace=self._namespace, all_namespaces=self._namespace is None
         )
-        asked = {(await self._kube.resource(kind)).name for kind in rule.kinds or ()}
-        self.blind |= any(entry.resource in asked for entry in made.unseen)
+        self.blind |= await is_blind(self._kube, made)
         return made
 
     async def _list(
