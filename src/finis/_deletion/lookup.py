@@ -56,7 +56,8 @@ async def _read(
 ) -> dict[str, Object]:
     async def by_get() -> dict[str, Object]:
         get = partial(api.find, resource, namespace, metadata_only=not whole)
-        return {obj.name: obj for obj in await each(names, get) if obj}
+        found = zip(names, await each(names, get), strict=True)
+        return {name: obj for name, obj in found if obj}
 
     async def by_list() -> dict[str, Object]:
         listed = await api.list(resource, namespace, metadata_only=not whole)
