@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from finis import kinds
 from finis._base.command import Command
-from finis._base.diagnosis import duration
 from finis._base.report import plain, summarize
+from finis._base.text import duration
 from tests.why.world import FINALIZER, World, ago
 
 

@@ -129,11 +129,6 @@ class Diagnosis:
         return plain(explain(self))
 
 
-def duration(span: timedelta) -> str:
-    """`2m13s`, `5h2m`, `3d4h`: the two largest units."""
-    minutes, seconds = divmod(max(int(span.total_seconds()), 0), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (seconds, "s")]
-    first = next((index for index, (number, _) in enumerate(parts) if number), 3)
-    return "".join(f"{n}{unit}" for n, unit in parts[first : first + 2] if n) or "0s"
+def awaits_release(finalizer: str | None) -> str:
+    """The `detail` of a blocker about which there is no more to say. A report leaves it out."""
+    return f"it waits for its controller to release {finalizer}"

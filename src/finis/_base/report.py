@@ -11,14 +11,15 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from finis._base.command import merge
-from finis._base.diagnosis import Blocker, Diagnosis, Remedy, Said, duration
+from finis._base.diagnosis import Blocker, Diagnosis, Remedy, Said, awaits_release
 from finis._base.objects import Ref
 from finis._base.resource import Unseen
-from finis._base.text import printable
+from finis._base.text import count, duration, printable, some_of
 
 Role: TypeAlias = Literal["", "headline", "cause", "good", "bad", "quiet", "command"]
 
 _NAMES = 5
+_IN_A_ROW = 3
 _CAUSES_IN_TREE = 8
 _PARAGRAPHS = 4
 _LINKS = 4
@@ -75,7 +76,7 @@ def explain(diagnosis: Diagnosis) -> list[Line]:
     if more := len(groups[_PARAGRAPHS:]):
         lines += [
             [],
-            [Span(f"`finis why -o json` explains {_count(more, 'more cause')}.", "quiet")],
+            [Span(f"`finis why -o json` explains {count(more, 'more cause')}.", "quiet")],
         ]
     return lines + [[]] * bool(notes and groups) + notes + _unseen(diagnosis.unseen)
 
@@ -89,22 +90,22 @@ def summarize(diagnoses: Sequence[Diagnosis], unseen: Iterable[Unseen] = ()) -> 
             cause = _cause(blocker)
             roots.setdefault(cause, {}).setdefault((blocker.object, blocker.remedies), blocker)
             held.setdefault(cause, {})[diagnosis.object] = diagnosis
-    verdict = f"{_count(len(diagnoses), 'object')} stuck, with {_count(len(roots), 'root cause')}."
+    verdict = f"{count(len(diagnoses), 'object')} stuck, with {count(len(roots), 'root cause')}."
     lines = [[Span(verdict if diagnoses else "Nothing is stuck.", "headline")]]
     for cause in sorted(roots, key=lambda cause: -len(held[cause])):
         group = list(roots[cause].values())
         objects = list(dict.fromkeys(blocker.object for blocker in group))
         lines += [[], [Span(_counted(objects), "headline"), Span(f"  {label(group[0])}", "cause")]]
         if len(objects) > 1:
-            lines.append(_row("which", _some(objects)))
+            lines.append(_row("which", some_of(objects, _IN_A_ROW)))
         own = set(objects)
         if others := [ref for ref in held[cause] if ref not in own]:
-            lines.append(_row("holds up", _some(others)))
+            lines.append(_row("holds up", some_of(others, _IN_A_ROW)))
         if ages := [d.age for d in held[cause].values() if d.age is not None]:
             lines.append(_row("stuck for", f"{'up to ' * (len(ages) > 1)}{duration(max(ages))}"))
         lines += ([Span("  "), *line] for line in _paragraph(group, titled=False) if line)
     if free := [diagnosis.object for diagnosis in diagnoses if not diagnosis.blockers]:
-        lines += [[], [Span("No blocker found for: ", "headline"), Span(_some(free))]]
+        lines += [[], [Span("No blocker found for: ", "headline"), Span(some_of(free, _IN_A_ROW))]]
         lines.append([Span("  Kubernetes' own controllers can take a minute to notice a fix.")])
     return lines + _unseen([*unseen, *{entry: None for d in diagnoses for entry in d.unseen}])
 
@@ -188,7 +189,7 @@ def _tree(target: Ref, groups: list[list[Blocker]]) -> list[Line]:
             rest = f"… and {_counted([blocker.object for blocker in hidden], 'more ')}"
             root.reach([*above, rest]).labels.append(label(hidden[0]))
     if more := len(groups[_CAUSES_IN_TREE:]):
-        root.reach([f"… and {_count(more, 'more cause')}"])
+        root.reach([f"… and {count(more, 'more cause')}"])
     rows = [(stem, printable(str(name)), text, name) for stem, name, text in root.rows()]
     width = min(max((len(stem + name) for stem, name, text, _ in rows if text), default=0), 56)
     lines = []
@@ -221,7 +222,7 @@ def _paragraph(group: list[Blocker], *, titled: bool) -> list[Line]:
             named = f"{whose}, {owner.manager}, " if owner.manager else f"{whose} "
             lines.append([Span(named), Span(*_STATES[owner.state]), Span(":")])
         lines += (_row(*fact.split(": ", 1)) for fact in owner.evidence)
-        if first.detail != f"it waits for its controller to release {first.finalizer}":
+        if first.detail != awaits_release(first.finalizer):
             lines.append(_row("note", first.detail))
     else:
         details = {blocker.detail: blocker for blocker in group[:2]}
@@ -268,18 +269,13 @@ def _unseen(unseen: Iterable[Unseen]) -> list[Line]:
     first = min(reasons)
     return [
         [],
-        [Span("Not seen: ", "cause"), Span(_some(sorted(reasons)))],
+        [Span("Not seen: ", "cause"), Span(some_of(sorted(reasons), _IN_A_ROW))],
         [Span(f"  {first}: {_clipped(reasons[first])}", "quiet")],
     ]
 
 
 def _row(name: str, text: str) -> Line:
     return [Span(f"  {name:<10} ", "quiet"), Span(text)]
-
-
-def _some(items: Sequence[Ref | str]) -> str:
-    more = f" and {len(items) - 3:,} more" if len(items) > 3 else ""
-    return ", ".join(map(str, items[:3])) + more
 
 
 def _counted(refs: Sequence[Ref], more: str = "") -> str:
@@ -289,11 +285,7 @@ def _counted(refs: Sequence[Ref], more: str = "") -> str:
     kinds = {ref.kind for ref in refs}
     # English plurals of kinds cannot be derived; these endings are the ones that take a bare "s".
     regular = len(kinds) == 1 and not refs[0].kind.endswith(("s", "x", "y", "h"))
-    return _count(len(refs), f"{more}{refs[0].kind if regular else 'object'}")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return count(len(refs), f"{more}{refs[0].kind if regular else 'object'}")
 
 
 def _lower(sentence: str) -> str:

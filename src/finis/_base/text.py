@@ -1,4 +1,12 @@
-"""Text from a cluster, made safe to show."""
+"""Words for people: counts, lists and durations, and a cluster's text made safe to show."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from datetime import timedelta
 
 
 def printable(text: str) -> str:
@@ -6,3 +14,24 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    """`1 object`, `1,200 objects`."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def some_of(items: Sequence[object], most: int) -> str:
+    """`a, b and 1,200 more`."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
+def duration(span: timedelta) -> str:
+    """`2m13s`, `5h2m`, `3d4h`: the two largest units."""
+    minutes, seconds = divmod(max(int(span.total_seconds()), 0), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (seconds, "s")]
+    first = next((index for index, (number, _) in enumerate(parts) if number), 3)
+    return "".join(f"{n}{unit}" for n, unit in parts[first : first + 2] if n) or "0s"

@@ -11,6 +11,7 @@ from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._base.resource import Unseen
+from finis._base.text import some_of
 from finis._deletion.lookup import look_up
 from finis._deletion.plan import Plan
 from finis._deletion.scan import scan, scannable
@@ -59,10 +60,9 @@ async def _abandoned(api: Api, doomed: Mapping[str, Object]) -> tuple[list[str],
         for workload in await _read(api, [obj.ref for obj in workloads]):
             grants = await _grants(api, bindings_of(workload, bindings))
             if left := served_by(workload, grants, held, plurals):
-                others = f" and {len(left) - 1:,} more" if len(left) > 1 else ""
                 warnings.append(
-                    f"{workload} appears to be the controller of {left[0]}{others}, which this "
-                    f"delete leaves: without it, finalizer {foreign_finalizers(left[0])[0]} "
+                    f"{workload} appears to be the controller of {some_of(left, 1)}, which "
+                    f"this delete leaves: without it, finalizer {foreign_finalizers(left[0])[0]} "
                     "will not be released"
                 )
     return warnings, down + unseen if likely else []

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
-from finis._base.diagnosis import duration
 from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.report import explain, summarize
+from finis._base.text import count, duration, some_of
 from finis._client.client import Client
 from finis._deletion.bystanders import find_bystanders
 from finis._deletion.plan import Plan, make_plan
@@ -22,8 +22,8 @@ from finis._rules.cascade import Cascade, foreign_finalizers
 from finis._rules.teardown import CRDS, NAMESPACES
 from finis.cli import errors
 from finis.cli.choosing import Choice, Chosen, choose
-from finis.cli.output import complain, confirm, count, note, print_json, say, warn, warn_unseen
-from finis.cli.progress import some_of, tally, with_progress
+from finis.cli.output import complain, confirm, note, print_json, say, warn, warn_unseen
+from finis.cli.progress import tally, with_progress
 from finis.cli.report import show
 
 _LISTED = 20
@@ -144,7 +144,8 @@ def _report(
     reported = {entry.resource for entry in removal.plan.unseen}
     warn_unseen(entry for entry in removal.unseen if entry.resource not in reported)
     if removal.skipped:
-        warn(f"you may not delete {some_of(removal.skipped)}, which could not go ahead of the rest")
+        skipped = some_of(removal.skipped, 5)
+        warn(f"you may not delete {skipped}, which could not go ahead of the rest")
     for _, error in removal.failed[:_LISTED]:
         complain("error", str(error))
     if len(removal.failed) > _LISTED:
@@ -191,6 +192,6 @@ def _say_remaining(removal: Removal, left: Sequence[Remain] | None) -> None:
             show(explain(diagnoses[0]) if len(diagnoses) == 1 else summarize(diagnoses))
     if untouched:
         say()
-        listed = some_of(untouched) if len(untouched) <= 3 else tally(untouched)
+        listed = some_of(untouched, 3) if len(untouched) <= 3 else tally(untouched)
         say(("Not deleted yet: ", "bold yellow"), listed, ".")
         say("Run the same command again to go on.")

@@ -71,11 +71,6 @@ def print_json(document: Any) -> None:
     click.echo(json.dumps(document, indent=2))
 
 
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    """`1 object`, `1,200 objects`."""
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
 def confirm(question: str, *, yes: bool) -> None:
     """Return only with consent: `--yes`, or a yes typed at a terminal. Raises `Refused`."""
     if yes:

@@ -10,14 +10,14 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NoReturn
 
-from finis._base.diagnosis import Blocker, Diagnosis, duration
+from finis._base.diagnosis import Blocker, Diagnosis
 from finis._base.objects import Object
 from finis._base.report import label
-from finis._base.text import printable
+from finis._base.text import count, duration, printable, some_of
 from finis._deletion.remains import waits_for
 from finis._deletion.removal import Removal
 from finis._kube.api import Api
-from finis.cli.output import console, count, is_fancy, note
+from finis.cli.output import console, is_fancy, note
 
 _ROWS = 8
 # Most deletes are over before either: they then print nothing, and cost no diagnosis.
@@ -45,12 +45,6 @@ def tally(objects: Sequence[Object]) -> str:
     if rest := sum(number for _, number in kinds[shown:]):
         parts.append(f"{rest:,} more")
     return ", ".join(parts)
-
-
-def some_of(objects: Sequence[Object], most: int = 5) -> str:
-    """Their names, or the first few."""
-    more = f" and {len(objects) - most:,} more" if len(objects) > most else ""
-    return ", ".join(map(str, objects[:most])) + more
 
 
 def _plural(kind: str) -> str:

@@ -11,9 +11,10 @@ from typing import Any
 import click
 
 from finis._base.objects import Ref
+from finis._base.text import count
 from finis._client.client import Client
 from finis.cli import errors, output
-from finis.cli.output import Part, count
+from finis.cli.output import Part
 from finis.controllers.sweep import Outcome, Plan, carry_out
 
 # Of objects that share one fate; --dry-run lists them all.

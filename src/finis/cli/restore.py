@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from finis._base.text import count
 from finis.cli import errors, options, output
-from finis.cli.output import count
 
 if TYPE_CHECKING:
     from finis._client.client import Client

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from finis._base.errors import InputError, Refused
+from finis._base.text import count
 from finis.cli import errors, options, output
-from finis.cli.output import count
 from finis.cli.serving import Serving, checked_by
 from finis.cli.sweep import journal_option
 

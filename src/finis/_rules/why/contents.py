@@ -9,6 +9,7 @@ from finis import kinds
 from finis._base.diagnosis import Blocker
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
+from finis._base.text import some_of
 from finis._rules import builtin
 from finis._rules.owners import by_owner
 from finis._rules.why import admission, conversion, remedies
@@ -226,8 +227,5 @@ def finalizer_texts(objects: Sequence[Object], most: int = 3) -> list[str]:
             if not builtin.is_builtin(finalizer):
                 holders.setdefault(finalizer, []).append(obj)
     ranked = sorted(holders.items(), key=lambda item: -len(item[1]))
-    texts = [
-        f"finalizer {finalizer} on {held[0]}{f' and {len(held) - 1:,} more' if held[1:] else ''}"
-        for finalizer, held in ranked[:most]
-    ]
+    texts = [f"finalizer {finalizer} on {some_of(held, 1)}" for finalizer, held in ranked[:most]]
     return texts + [f"{len(ranked) - most} other finalizers"] * (len(ranked) > most)

@@ -12,10 +12,11 @@ from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from finis import kinds
-from finis._base.diagnosis import FinalizerOwner, duration
+from finis._base.diagnosis import FinalizerOwner
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.selectors import Selector
+from finis._base.text import duration
 from finis._rules.why import managers
 from finis._rules.why.evidence import Get, Inquiry, Listing, each
 from finis._rules.why.fields import deleted_at, dig, entries, moment

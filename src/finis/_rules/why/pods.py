@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from finis import kinds
-from finis._base.diagnosis import Blocker, duration
+from finis._base.diagnosis import Blocker
 from finis._base.objects import Object
+from finis._base.text import duration
 from finis._rules import builtin
 from finis._rules.why import admission, remedies
 from finis._rules.why.evidence import Get, Inquiry, Listing, each

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from finis import kinds, names
-from finis._base.diagnosis import Blocker, FinalizerOwner, duration
+from finis._base.diagnosis import Blocker, FinalizerOwner, awaits_release
 from finis._base.objects import Object
+from finis._base.text import duration
 from finis._rules import builtin
 from finis._rules.why import admission, contents, conversion, managers, owner, pods, remedies
 from finis._rules.why.evidence import Get, Inquiry, each
@@ -130,7 +131,7 @@ def _foreign(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
         if verdict.stopped:
             offered.append(remedies.scale_up(inquiry.evidence, verdict.stopped.ref))
         offered.append(remedies.sweep(inquiry.evidence, obj, finalizer, orphaned=state == "gone"))
-    detail = f"it waits for its controller to release {finalizer}"
+    detail = awaits_release(finalizer)
     if builtin.is_builtin(finalizer):
         detail = "Kubernetes never releases this finalizer from this place"
     elif finalizer.startswith(names.HOLD_FINALIZER):
