@@ -18,14 +18,9 @@ from finis._deletion.scan import scan, scannable
 from finis._kube.api import Api
 from finis._rules.bystanders import Grant, bindings_of, served_by, services_needed
 from finis._rules.cascade import foreign_finalizers
-from finis._rules.teardown import WORKLOADS, looks_like_controller
+from finis._rules.teardown import HOOK_KINDS, WORKLOADS, looks_like_controller
 
 _LONG_RUNNING = (kinds.Deployment, kinds.StatefulSet, kinds.DaemonSet)
-_HOOKS = (
-    kinds.MutatingWebhookConfiguration,
-    kinds.ValidatingWebhookConfiguration,
-    kinds.APIService,
-)
 
 
 async def find_bystanders(api: Api, plan: Plan) -> tuple[list[str], list[Unseen]]:
@@ -83,7 +78,7 @@ async def _unserved_hooks(api: Api, doomed: Mapping[str, Object]) -> list[str]:
     return [
         f"{hook} is not deleted, but its Service {namespace}/{name} is: the requests that it "
         "handles will fail, and that can block deletions"
-        for kind in (_HOOKS if services else ())
+        for kind in (HOOK_KINDS if services else ())
         for hook in await _list(api, kind)
         if hook.uid not in doomed
         for namespace, name in sorted(services_needed(hook) & services)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from finis._base.objects import Object
+from finis._rules.builtin import ORPHAN
 
 
 def by_owner(objects: Iterable[Object]) -> dict[str, list[Object]]:
@@ -29,7 +30,7 @@ def dependents(uids: Iterable[str], index: Mapping[str, Sequence[Object]]) -> li
         for obj in index.get(uid, ()):
             if obj.uid not in gone and all(owner.uid in gone for owner in obj.owners):
                 found.append(obj)
-                if "orphan" not in obj.finalizers:
+                if ORPHAN not in obj.finalizers:
                     gone.add(obj.uid)
                     frontier.append(obj.uid)
     return list({obj.uid: obj for obj in found}.values())

@@ -41,9 +41,12 @@ WORKLOADS = _Kinds(
     *(kinds.Deployment, kinds.StatefulSet, kinds.DaemonSet, kinds.ReplicaSet, kinds.Pod),
     *(kinds.Job, kinds.CronJob, Kind("v1", "ReplicationController")),
 )
-_HOOKS = _Kinds(
-    kinds.MutatingWebhookConfiguration, kinds.ValidatingWebhookConfiguration, kinds.APIService
+HOOK_KINDS = (
+    kinds.MutatingWebhookConfiguration,
+    kinds.ValidatingWebhookConfiguration,
+    kinds.APIService,
 )
+_HOOKS = _Kinds(*HOOK_KINDS)
 _RBAC = _Kinds(kinds.Role, kinds.RoleBinding, kinds.ClusterRole, kinds.ClusterRoleBinding)
 _CREDENTIALS = _Kinds(kinds.Secret, kinds.ServiceAccount)
 _STORAGE = _Kinds(kinds.PersistentVolumeClaim, kinds.PersistentVolume)

@@ -253,8 +253,3 @@ class Life:
 
     def _found(self, problem: str, detail: str) -> Counterexample:
         return Counterexample(self._name, problem, detail, self.script.told())
-
-
-async def _next(event: asyncio.Event) -> None:
-    event.clear()
-    await event.wait()
