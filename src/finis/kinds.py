@@ -39,5 +39,9 @@ CustomResourceDefinition = _Kind("apiextensions.k8s.io/v1", "CustomResourceDefin
 
 APIService = _Kind("apiregistration.k8s.io/v1", "APIService")
 
-MutatingWebhookConfiguration = _Kind("admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration")
-ValidatingWebhookConfiguration = _Kind("admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration")
+MutatingWebhookConfiguration = _Kind(
+    "admissionregistration.k8s.io/v1", "MutatingWebhookConfiguration"
+)
+ValidatingWebhookConfiguration = _Kind(
+    "admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration"
+)
