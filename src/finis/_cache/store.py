@@ -38,6 +38,11 @@ class Store:
     def get(self, namespace: str | None, name: str) -> Object | None:
         return self._shown.get((namespace, name))
 
+    def watched(self, namespace: str | None, name: str) -> Object | None:
+        """What the watch alone has shown, without the replies that have run ahead of it."""
+        ahead = self._ahead.get((namespace, name))
+        return ahead.watched if ahead else self._shown.get((namespace, name))
+
     def all(self) -> Iterable[Object]:
         return self._shown.values()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +18,6 @@ from finis._rules.children import (
     covers_metadata,
     desired,
     ownership,
-    standing,
 )
 from finis._rules.takeover import take_over_fields
 from finis.names import DIGEST_ANNOTATION, OWNER_ANNOTATION
@@ -45,10 +43,9 @@ class ChildWriter:
         manifest = desired(child, parent, self._controller, None)
         await self._apply(child, manifest, {"resourceVersion": "1"})
 
-    async def repair(self, child: Child, parent: Object, existing: Object) -> bool:
-        """Make an existing child match, if it is ours to change. Returns whether it was adopted."""
-        whose = standing(existing, parent.uid)
-        if existing.deleting or whose in (Standing.ORPHANED, Standing.FOREIGN):
+    async def repair(self, child: Child, parent: Object, existing: Object, whose: Standing) -> bool:
+        """Make a child that is ours or claimed match. Returns whether it was adopted."""
+        if existing.deleting or whose is Standing.ORPHANED:
             return False
         if child.once is True:
             await self._mark(child, parent, existing)
@@ -66,8 +63,12 @@ class ChildWriter:
         propagation = "Foreground" if foreground else "Background"
         for child in children:
             resource = await self._api.resource(child.kind)
-            with contextlib.suppress(NotFound):
+            try:
                 await self._api.delete(resource, child, propagation=propagation)
+            except NotFound:
+                # Or the handler would ask for this delete again and again until the watch knew.
+                if self._api.observer:
+                    self._api.observer.removed(child)
 
     async def orphan(self, child: Object) -> None:
         """Cut loose a child that has no owner reference for the garbage collector to strip."""

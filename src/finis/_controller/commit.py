@@ -103,9 +103,15 @@ class Commit:
                     await self._create(child)
                     self.made_child = True
                     continue
-                if standing(existing, self._subject.obj.uid) is not Standing.ORPHANED:
+                whose = standing(existing, self._subject.obj.uid)
+                if whose is Standing.FOREIGN or (
+                    whose is Standing.UNOWNED and existing.uid != child.claims
+                ):
+                    # It became a stranger's while the handler ran, and the handler has to be told.
+                    raise Again
+                if whose is not Standing.ORPHANED:
                     await self._answer_for(child)
-                if await self._engine.writer.repair(child, self._subject.obj, existing):
+                if await self._engine.writer.repair(child, self._subject.obj, existing, whose):
                     self._world.forget(place)
             except Fetch:
                 # A stranger has just taken the name, and the handler has to be told.
@@ -126,7 +132,9 @@ class Commit:
             made = [child for kind in engine.controller.owns for child in self._world.made(kind)]
             spare = [c for c in made if place_of(c) not in declared and not c.deleting]
             if spare and ORPHAN not in subject.obj.finalizers:
-                await self._delete(spare)
+                # Where `owns` has two versions of a kind, each child is seen under both.
+                kept = {_in_any_version(place) for place in declared}
+                await self._delete([c for c in spare if _in_any_version(place_of(c)) not in kept])
             await engine.holds.keep_only(subject, staged.holds)
         observed = reconciled and _speaks_for(seen, engine.name, staged)
         await self.status(staged, seen, None, observed=seen.generation if observed else None)
@@ -145,12 +153,18 @@ class Commit:
     async def honour_orphaning(self) -> None:
         """Under orphan deletion, cut loose the children that the garbage collector cannot see."""
         engine, obj = self._engine, self._subject.obj
-        orphaning = obj.uid in engine.orphaning or ORPHAN in obj.finalizers
-        if orphaning and engine.policy.children in obj.finalizers:
+        if engine.policy.children not in obj.finalizers:
+            return
+        if obj.uid in engine.orphaning or ORPHAN in obj.finalizers:
             for child in await self._unreferenced(engine.controller.owns):
                 if JOB_LABEL not in child.labels:
                     await engine.writer.orphan(child)
                     self._world.forget(child.kind)
+        elif not isinstance(self._subject, Overtaken):
+            watched = engine.watched(obj)
+            if not (watched and watched.deleting):
+                # A re-read can skip the few milliseconds for which it carried `orphan`.
+                raise Pause("waiting for the watch to show whether its children are to be orphaned")
 
     async def remove_leftovers(self, releasing: Collection[str]) -> None:
         """Before our last finalizer goes: delete the children that nothing else would."""
@@ -249,6 +263,10 @@ class Commit:
 
 def _place(child: Child) -> Place:
     return Place(child.kind, child.namespace, child.name)
+
+
+def _in_any_version(place: Place) -> tuple[str | None, ...]:
+    return place.kind.group, place.kind.kind, place.namespace, place.name
 
 
 def _speaks_for(obj: Object, controller: str, staged: Staged) -> bool:

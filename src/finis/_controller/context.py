@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -101,10 +102,9 @@ class Context:
         if existing is not None:
             existing = view(existing, kind)
             whose = standing(existing, self._obj.uid)
-            claimed = (
-                whose is Standing.UNOWNED and adopt and not existing.deleting and adopt(existing)
-            )
-            if whose in (Standing.UNOWNED, Standing.FOREIGN) and not claimed:
+            if whose is Standing.UNOWNED and adopt and not existing.deleting and adopt(existing):
+                child = replace(child, claims=existing.uid)
+            elif whose in (Standing.UNOWNED, Standing.FOREIGN):
                 raise not_owned(existing, self._obj)
         self._staged.children[place] = child
         return existing

@@ -11,7 +11,7 @@ import msgspec
 from finis._base.errors import InputError, NotOwned
 from finis._base.objects import Object
 from finis._rules.children import Manifest, Standing, standing
-from finis.names import OWNER_ANNOTATION
+from finis.names import DIGEST_ANNOTATION, OWNER_ANNOTATION
 
 # A handler may start from an object that it read; these are the server's to set.
 _SERVER_FIELDS = (
@@ -35,6 +35,9 @@ def plain_manifest(given: Mapping[str, Any]) -> Manifest:
     manifest.pop("status", None)
     metadata = manifest.get("metadata") or {}
     manifest["metadata"] = {k: v for k, v in metadata.items() if k not in _SERVER_FIELDS}
+    if annotations := metadata.get("annotations"):
+        # A digest of a manifest that holds the last digest would differ on every pass.
+        annotations.pop(DIGEST_ANNOTATION, None)
     if (manifest.get("apiVersion"), manifest.get("kind")) == ("v1", "Secret"):
         for key, text in (manifest.pop("stringData", None) or {}).items():
             if not isinstance(text, str):

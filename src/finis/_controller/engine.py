@@ -119,6 +119,10 @@ class Engine:
                 raise
             return None
 
+    def watched(self, obj: Object) -> Object | None:
+        """The last state under that name that `_own_changed` was told. A reply can be newer."""
+        return self._store.watched(obj.namespace, obj.name)
+
     async def reread(self, obj: Object) -> Object | None:
         """The object as the server has it now; None if this UID is gone."""
         resource = await self.api.resource(obj.kind)
@@ -134,6 +138,7 @@ class Engine:
         for kind in self.controller.reads:
             self.watch_everything(kind)
         kind = self.controller.kind
+        self._store = ctx.cache(kind)._informer.store
         async with AsyncExitStack() as stack:
             stack.enter_context(
                 metrics.terminating(self.name, tuple(self.cleanups), ctx.cache(kind).list)
@@ -156,6 +161,9 @@ class Engine:
         obj = ctx.cache(key.kind).get(key.name, namespace=key.namespace)
         if obj is None:
             self.related.keep_only(key, set())
+            return None
+        if (watched := self.watched(obj)) and watched.uid != obj.uid:
+            # Its predecessor's DELETED event, still to come, may call for a cleanup.
             return None
         return await Pass(self, key, Subject(obj, self.api, self.status)).run()
 

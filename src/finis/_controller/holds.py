@@ -20,7 +20,7 @@ from finis._base.errors import Blocked, InputError, Wait
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._controller.needs import Record
-from finis._controller.subject import Subject
+from finis._controller.subject import Gone, Overtaken, Subject
 from finis._deletion.finalizers import add_finalizers, remove_finalizers
 from finis._kube.api import Api
 from finis._loop.context import LoopContext
@@ -81,6 +81,11 @@ class Holds:
     async def take(self, holder: Subject, target: Object) -> None:
         entry = list(target.ref[:4])
         await holder.record(Record(self._annotation, lambda held: {**held, target.uid: entry}))
+        ours = self._engine.ctx.cache(holder.obj.kind)
+        stored = ours.get(holder.obj.name, namespace=holder.obj.namespace)
+        if not (isinstance(holder, Overtaken) or (stored and stored.uid == holder.obj.uid)):
+            # It went during the pass, so no further event would end a hold counted now.
+            raise Gone
         self.note(holder.obj)
         async with self._lock(target):
             # Looked up after the record and under the lock: a release may have been under way.

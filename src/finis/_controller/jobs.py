@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from finis._base.errors import InputError, JobFailed
+from finis._base.errors import Blocked, InputError, JobFailed
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._controller.controller import NAME
@@ -50,7 +50,8 @@ class Jobs:
             # Before the Job: the record is what tells a later pass that one may exist.
             raise record_run(self.controller, name, Run(identity))
         job = self.world.child(place)
-        if job and standing(job, self.obj.uid) in (Standing.UNOWNED, Standing.FOREIGN):
+        whose = job and standing(job, self.obj.uid)
+        if job and whose in (Standing.UNOWNED, Standing.FOREIGN):
             raise not_owned(job, self.obj)
         now = time.time()
         step = next_for(run, job, every, now)
@@ -62,8 +63,11 @@ class Jobs:
         if job and step is Next.RECORD:
             raise RecordJob(name, run, job)
         if job and step is Next.REPLACE:
+            if whose is Standing.ORPHANED and not job.deleting:
+                raise Blocked(f"{job} was orphaned and the next run needs its name: delete it")
             _make_way([job])
-        if job and step is Next.TIDY and ORPHAN not in self.obj.finalizers:
+        spared = whose is Standing.ORPHANED or ORPHAN in self.obj.finalizers
+        if job and step is Next.TIDY and not spared:
             raise Delete([job], foreground=False)
         if (due := due_at(run, every)) is not None:
             self.recheck(due - now)

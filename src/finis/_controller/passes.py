@@ -113,6 +113,9 @@ class Pass:
                     raise Error(f"the server does not keep the finalizer {', '.join(step.names)}")
                 return False
             case Drop():
+                if obj.deleting:
+                    # A cleanup that has been called off may have left a Job running.
+                    await self._commit.remove_leftovers(step.names)
                 await subject.remove_finalizers(step.names, if_unchanged=True)
                 return False
             case Reconcile():
@@ -134,6 +137,7 @@ class Pass:
                 if await self._run(cleanup, cleanup=name) is _Ended.SHORT:
                     return False
                 self._cleaned.add(name)
+                self._world.forget_all()
                 seconds = _seconds_since(self._subject.obj.deleting)
                 metrics.cleaned_up(self._engine.name, name, seconds)
         await self._commit.remove_leftovers(step.release)
@@ -160,11 +164,16 @@ class Pass:
             if cleanup and result is not DONE:
                 said = "None" if result is None else f"a {type(result).__name__}"
                 raise Error(f"the cleanup of {cleanup} returned {said}; only finis.DONE lets go")
+            if isinstance(result, Exception):
+                # Taken for a complete pass, this early exit would prune what it has not declared.
+                raise Error(f"the handler returned a {type(result).__name__}; raise it instead")
         except Need as need:
             if not isinstance(need, Fetch):
                 self._budget -= _WRITE_COST
             try:
                 await self._commit.meet(need, staged, obj)
+            except Pause as pause:
+                stop = pause
             except Exception as error:
                 stop = self._write_error = error
             else:

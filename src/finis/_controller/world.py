@@ -182,6 +182,11 @@ class LiveWorld:
             self._objects.pop((changed, True), None)
         self._children.pop(changed.kind if isinstance(changed, Place) else changed, None)
 
+    def forget_all(self) -> None:
+        """Drop all that this pass fetched: a cleanup may have changed any of it for the next."""
+        for fetched in (self._objects, self._lists, self._children):
+            fetched.clear()
+
     def _read(
         self, place: Place, cache: Cache | None, *, metadata_only: bool = False
     ) -> Object | None:

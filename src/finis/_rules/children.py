@@ -40,6 +40,8 @@ class Child:
     # Whether an owner reference ties it to its parent; if not, an annotation does.
     referenced: bool
     once: bool | tuple[FieldPath, ...] = False
+    # The UID of the namesake without an owner that the handler's `adopt` accepted.
+    claims: str | None = None
 
 
 def standing(child: Object, parent_uid: str) -> Standing:

@@ -1,0 +1,247 @@
+"""What changes behind a pass's back: while its handler runs, or ahead of a watch."""
+
+import asyncio
+
+import finis
+from finis._base.objects import Change
+from finis.kinds import ClusterRole, ConfigMap, Job, Secret
+from finis.names import CONTROLLER_LABEL, HOLD_FINALIZER, OWNER_ANNOTATION
+from tests.controller.rig import FINALIZER, Widget, config_map, controller
+from tests.controller.test_jobs import backing_up, end, job, migrating, next_pod
+from tests.support import until
+
+
+class Gate:
+    """Stops a handler for as long as the test has it shut."""
+
+    def __init__(self):
+        self.reached, self.open = asyncio.Event(), asyncio.Event()
+
+    async def passed(self):
+        self.reached.set()
+        await self.open.wait()
+
+    def shut(self):
+        self.reached.clear()
+        self.open.clear()
+
+
+def engine_of(rig):
+    return rig._runner.loop.handle.__self__
+
+
+async def test_a_stranger_that_comes_while_the_handler_runs_is_not_adopted(rig):
+    gate = Gate()
+
+    async def reconcile(obj, ctx):
+        ctx.child(config_map("child", whose="ours"))
+        await gate.passed()
+
+    async with rig.running(controller(reconcile)):
+        widget = await rig.make()
+        await until(gate.reached.is_set)
+        restored = config_map("child", whose="theirs")
+        restored["metadata"]["labels"] = {CONTROLLER_LABEL: "test"}
+        stranger = await rig.kube.create(restored)
+        await until(lambda: engine_of(rig).children(ConfigMap).list())
+        gate.open.set()
+        await rig.says(widget, "NotOwned")
+    assert (await rig.kube.refresh(stranger)).resource_version == stranger.resource_version
+
+
+async def test_a_child_seen_under_two_versions_is_not_pruned(rig):
+    old, new = (finis.Kind(f"autoscaling/{v}", "HorizontalPodAutoscaler") for v in ("v1", "v2"))
+    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"}
+
+    async def reconcile(obj, ctx):
+        head = {"apiVersion": new.api_version, "kind": new.kind, "metadata": {"name": "web"}}
+        ctx.child({**head, "spec": {"scaleTargetRef": target, "maxReplicas": 2}})
+        ctx.status["poke"] = obj.annotations.get("poke")
+
+    async with rig.running(controller(reconcile, owns=[old, new])):
+        widget = await rig.make()
+        await until(lambda: engine_of(rig).children(old).list() or rig.sent(verb="delete"))
+        await rig.poke(widget)
+        await rig.when(widget, lambda o: o.status.get("poke"))
+    assert not rig.sent(verb="delete")
+
+
+async def test_a_child_declared_from_its_own_stored_state_converges(rig):
+    async def reconcile(obj, ctx):
+        stored = ctx.get(ConfigMap, "child")
+        ctx.child(stored.to_dict() if stored else config_map("child", a="1"))
+
+    async with rig.running(controller(reconcile, reads=[ConfigMap])):
+        await rig.make()
+        await rig.exists(ConfigMap, "child")
+        await rig.settled()
+    assert len(rig.sent(verb="write", resource="configmaps")) <= 2
+
+
+async def test_a_wait_that_is_returned_prunes_nothing(rig):
+    async def reconcile(obj, ctx):
+        if obj.annotations:
+            return finis.Wait("not yet", seconds=600)
+        ctx.child(config_map("child"))
+        return None
+
+    async with rig.running(controller(reconcile)):
+        widget = await rig.make()
+        await rig.exists(ConfigMap, "child")
+        await rig.poke(widget)
+        await rig.says(widget, "Error", "raise it instead")
+    assert not rig.sent(verb="delete")
+
+
+async def test_drain_deletes_once_what_the_cache_still_shows(rig):
+    async def reconcile(obj, ctx):
+        ctx.child(config_map("child"))
+
+    async def cleanup(obj, ctx):
+        ctx.drain(ConfigMap)
+        return finis.DONE
+
+    async with rig.running(controller(reconcile, cleanup)):
+        widget = await rig.make()
+        child = await rig.exists(ConfigMap, "child")
+        await rig.settled()
+        with rig.proxy.hold_watches(resource="configmaps"):
+            await rig.kube.delete(child)
+            await rig.kube.delete(widget)
+            await rig.gone(widget)
+    assert len(rig.sent(verb="delete")) == 1
+
+
+async def test_a_later_cleanup_reads_what_an_earlier_one_made(rig):
+    seen = []
+
+    async def save(obj, ctx):
+        if not ctx.get(ConfigMap, "backup"):
+            await ctx.kube.create(config_map("backup", obj.namespace))
+        return finis.DONE
+
+    async def check(obj, ctx):
+        seen.append(ctx.get(ConfigMap, "backup") is not None)
+        return finis.DONE
+
+    steps = [finis.Finalizer(FINALIZER, save), finis.Finalizer("example.com/check", check)]
+    async with rig.running(controller(finalizers=steps, reads=[ConfigMap])):
+        widget = await rig.held(await rig.make())
+        await rig.kube.delete(widget)
+        await rig.gone(widget)
+    assert seen == [True]
+
+
+async def test_an_orphaning_that_a_reread_skips_still_spares_the_children(rig):
+    gate, name = Gate(), f"{rig.namespace}-role"
+    gate.open.set()
+
+    async def reconcile(obj, ctx):
+        head = {"apiVersion": ClusterRole.api_version, "kind": "ClusterRole"}
+        ctx.child({**head, "metadata": {"name": name}})
+        await gate.passed()
+        if obj.annotations:
+            ctx.pin("late", 1)
+
+    async with rig.running(controller(reconcile, owns=[ClusterRole])):
+        widget = await rig.make()
+        role = await rig.exists(ClusterRole, name)
+        await rig.when(widget, lambda o: o.status)
+        await rig.idle()
+        gate.shut()
+        await rig.poke(widget)
+        await until(gate.reached.is_set)
+        with rig.proxy.hold_watches(resource="widgets"):
+            deleting = await rig.kube.delete(widget, cascade="orphan")
+            # As the garbage collector does, once it knows the kind.
+            await rig.kube.remove_finalizer(deleting, "orphan")
+            gate.open.set()
+            await rig.idle()
+        await rig.gone(widget)
+    kept = await rig.kube.refresh(role)
+    assert kept and OWNER_ANNOTATION not in kept.annotations
+    await rig.kube.delete(kept)
+
+
+async def test_a_namesake_waits_until_the_watch_has_shown_how_its_predecessor_went(rig):
+    order = []
+
+    async def reconcile(obj, ctx):
+        order.append(("make", obj.uid))
+
+    async def cleanup(obj, ctx):
+        order.append(("remove", obj.uid))
+        return finis.DONE
+
+    async with rig.running(controller(reconcile, cleanup)):
+        old = await rig.when(await rig.make(), lambda o: o.status)
+        await rig.settled()
+        order.clear()
+        with rig.proxy.hold_watches(resource="widgets"):
+            await rig.kube.delete(await rig.kube.remove_finalizer(old, FINALIZER))
+            new = await rig.make()
+            # As after a lost reply.
+            await engine_of(rig).reread(old)
+            rig._runner.enqueue(finis.Key(Widget, old.namespace, old.name))
+            await rig.idle()
+            # The event of a DELETE that overtook the finalizer, which cannot be had on demand.
+            engine_of(rig)._own_changed(Change("DELETED", old, old))
+        await until(lambda: ("make", new.uid) in order)
+    assert order[:2] == [("remove", old.uid), ("make", new.uid)]
+
+
+async def test_a_holder_that_goes_during_its_pass_leaves_no_hold(rig):
+    gate = Gate()
+    gate.open.set()
+    key = await rig.kube.create({**config_map("key"), "kind": "Secret"})
+
+    async def reconcile(obj, ctx):
+        await gate.passed()
+        ctx.hold(Secret, "key")
+
+    async with rig.running(controller(reconcile, reads=[Secret])):
+        widget = await rig.when(await rig.make(), lambda o: o.status)
+        await rig.settled()
+        gate.shut()
+        await rig.kube.remove_finalizer(key, HOLD_FINALIZER + "test")
+        await until(gate.reached.is_set)
+        await rig.kube.delete(await rig.kube.remove_finalizer(widget, FINALIZER))
+        await until(lambda: not engine_of(rig).watched(widget))
+        gate.open.set()
+        await rig.settled()
+    assert not (await rig.kube.refresh(key)).finalizers
+
+
+async def test_an_orphaned_job_is_not_removed(rig):
+    async with rig.running(controller(migrating, owns=[Job])):
+        widget = await rig.make(spec={"version": "1"})
+        pod = await next_pod(rig)
+        await rig.kube.patch(Job, pod.controller.name, {"metadata": {"ownerReferences": None}})
+        await end(rig, pod)
+        await rig.when(widget, lambda o: o.status.get("version"))
+        await rig.kube.patch(widget, {"spec": {"every": 0.01}})
+        await rig.says(widget, "Blocked", "was orphaned")
+    assert not rig.sent(verb="delete")
+
+
+async def test_a_cleanup_that_is_called_off_leaves_no_job(rig):
+    step = finis.Finalizer(FINALIZER, backing_up, needed=lambda obj: not obj.spec.get("retain"))
+    async with rig.running(controller(finalizers=[step], owns=[Job])):
+        widget = await rig.held(await rig.make())
+        await rig.kube.delete(widget)
+        await rig.says(widget, "Waiting", "is running")
+        await rig.kube.patch(widget, {"spec": {"retain": True}})
+        await rig.gone(widget)
+    assert not await rig.kube.list(Job)
+
+
+async def test_a_job_that_may_not_be_replaced_still_commits_the_status(rig):
+    async def reconcile(obj, ctx):
+        ctx.status["wanted"] = obj.spec["version"]
+        ctx.job("migrate", job(obj.spec["version"]))
+
+    async with rig.running(controller(reconcile, owns=[Job])):
+        widget = await rig.make(spec={"version": "1"}, finalizers=["orphan"])
+        await rig.says(widget, "Waiting", "is running")
+        await rig.kube.patch(widget, {"spec": {"version": "2"}})
+        assert (await rig.says(widget, "Waiting", "orphan")).status["wanted"] == "2"
