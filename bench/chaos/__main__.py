@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import json
 import shutil
 import sys
@@ -37,7 +38,10 @@ def main() -> int:
         parser.error(f"there is no folder {given.totals.parent}")
 
     parts = divide(given.lives, given.faults, list(dict.fromkeys(given.only or SHARES)))
-    settings = Settings(given.seed, given.seconds or given.lives / _LIVES_A_SECOND, given.lease)
+    seconds = given.seconds or given.lives / _LIVES_A_SECOND
+    settings = Settings(given.seed, seconds, given.lease, ends_on_sigterm=True)
+    # The record only grows, and each walk over it would stall the proxies.
+    gc.set_threshold(50_000, 20, 100)
     folder = Path(tempfile.mkdtemp(prefix="finis-chaos-"))
     print(f"seed {given.seed}, logs in {folder}", file=sys.stderr)
     results = campaign(parts, settings, folder, lambda line: print(line, file=sys.stderr))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -33,6 +34,7 @@ class Settings:
     lease_seconds: int = 6
     # How long an object may take to settle or to go, whatever faults there are meanwhile.
     patience: float = 180
+    ends_on_sigterm: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ async def _campaign(plane, parts, settings, folder, progress) -> list[Result]:
                 await run.install()
             # Or the garbage collector would take 30 s to notice the new kinds.
             plane.restart_controller_manager()
+            if settings.ends_on_sigterm:
+                asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, _end_early, runs)
             reporting = tasks.create_task(_report(runs, progress))
             async with asyncio.TaskGroup() as running:
                 for run in runs:
@@ -91,6 +95,7 @@ class _Run:
         self.workload = Workload(self.target, admin, record, patience)
         self.fleet = Fleet(plane, self.target, settings.lease_seconds)
         self.faults = Faults(plane, self.fleet, record, plane_lock)
+        self.ending = False
         self._settings, self._admin, self._record = settings, admin, record
 
     async def install(self) -> None:
@@ -100,15 +105,11 @@ class _Run:
         await self.workload.new_namespace()
 
     async def run(self) -> None:
-        with self.fleet:
-            self.fleet.start(self.workload.on_write)
-            async with asyncio.TaskGroup() as tasks:
-                supervising = tasks.create_task(self.fleet.supervise())
-                if not await self._record.until(self._has_started, "", _START_SECONDS):
-                    raise RuntimeError(f"no replica has started: see {self.target.folder}")
-                await self._bursts()
-                await self._drain()
-                supervising.cancel()
+        async with self.fleet.running(self.workload.on_write):
+            if not await self._record.until(self._has_started, "", _START_SECONDS):
+                raise RuntimeError(f"no replica has started: see {self.target.folder}")
+            await self._bursts()
+            await self._drain()
 
     def _has_started(self) -> bool:
         return all(
@@ -120,6 +121,8 @@ class _Run:
         bursts, room = self.part.bursts(self._settings.seed), asyncio.Semaphore(_MOST_CHAINS)
         async with asyncio.TaskGroup() as tasks:
             for burst in bursts:
+                if self.ending:
+                    break
                 for chain in burst.chains:
                     await room.acquire()
                     living = tasks.create_task(self.workload.run(chain))
@@ -188,6 +191,12 @@ class _Run:
             admitted,
             findings,
         )
+
+
+def _end_early(runs: list[_Run]) -> None:
+    """Begin no more bursts. What is under way ends, and is judged."""
+    for run in runs:
+        run.ending = True
 
 
 async def _report(runs: list[_Run], progress: Callable[[str], None]) -> None:

@@ -4,8 +4,9 @@ import asyncio
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +50,19 @@ class Replica:
         return [Pass(float(w[1]), self.name, *w[2:]) for w in lines if w[:1] == ["pass"]]
 
 
+class Proxy(FaultProxy):
+    """On the campaign's own event loop: a dozen threads would mostly wait for each other."""
+
+    async def start(self, folder: Path, tasks: asyncio.TaskGroup) -> None:
+        ready: Future[None] = Future()
+        folder.mkdir()
+        tasks.create_task(self._serve(folder, ready))
+        await asyncio.wrap_future(ready)
+
+    def _call(self, function):
+        return function()
+
+
 class Slot:
     """The place of one replica after another, as a StatefulSet's ordinal is."""
 
@@ -80,25 +94,30 @@ class Slot:
         return False
 
 
-class Fleet(ExitStack):
+class Fleet:
     def __init__(self, plane: ControlPlane, target: Target, lease_seconds: int) -> None:
-        super().__init__()
         self.target, self.lease_seconds = target, lease_seconds
         self.shards = target.shards
         self.replicas: list[Replica] = []
         self.slots: list[Slot] = []
         self._plane = plane
-        self._group = self.enter_context(ProcessGroup())
 
-    def start(self, on_write: Callable[[Request], None]) -> None:
-        for number in range(max(2, self.shards)):
-            proxy = self.enter_context(FaultProxy(self._plane.kubeconfig))
-            self.slots.append(Slot(proxy, self.target.plural, on_write))
-            self._spawn(number)
-        # Before the proxies close.
-        self.callback(self._group.close)
+    @asynccontextmanager
+    async def running(self, on_write: Callable[[Request], None]) -> AsyncIterator[None]:
+        async with asyncio.TaskGroup() as tasks:
+            with ProcessGroup() as self._group:
+                for number in range(max(2, self.shards)):
+                    proxy = Proxy(self._plane.kubeconfig)
+                    await proxy.start(self.target.folder / f"proxy-{number}", tasks)
+                    self.slots.append(Slot(proxy, self.target.plural, on_write))
+                    self._spawn(number)
+                supervising = tasks.create_task(self._supervise())
+                yield
+                supervising.cancel()
+            for slot in self.slots:
+                slot.proxy._stop()
 
-    async def supervise(self) -> None:
+    async def _supervise(self) -> None:
         while True:
             await asyncio.sleep(0.2)
             for number, slot in enumerate(self.slots):

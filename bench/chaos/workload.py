@@ -32,13 +32,11 @@ class Workload:
         self._doomed: set[str] = set()
         self._admin, self._record, self.patience = admin, record, patience
         self._written: dict[str, asyncio.Event] = {}
-        self._loop = asyncio.get_running_loop()
         self._renewing = asyncio.Lock()
 
     def on_write(self, request: Request) -> None:
-        """Called in a proxy's thread."""
         if written := self._written.get(request.name or ""):
-            self._loop.call_soon_threadsafe(written.set)
+            written.set()
 
     async def new_namespace(self) -> None:
         name = f"{self.target.name}-{len(self.namespaces)}"
