@@ -19,8 +19,9 @@ from bench.chaos.targets import TARGETS
 from bench.chaos.workload import Workload
 from finis.testing import ControlPlane
 
-# A part that falls behind starts no more names until some have ended.
-_MOST_CHAINS = 150
+# A part that falls behind waits, or its faults would pile up on replicas that never get to work.
+_BURSTS_AT_ONCE = 3
+_CHAINS_AT_LEAST = 20
 _START_SECONDS = 300
 # What a namespace has before the first life, and keeps.
 _FIXTURES = ("kube-root-ca.crt", "google-cloud-key")
@@ -31,7 +32,7 @@ class Settings:
     seed: int
     # The time over which the lives begin.
     seconds: float
-    lease_seconds: int = 6
+    lease_seconds: int = 8
     # How long an object may take to settle or to go, whatever faults there are meanwhile.
     patience: float = 180
     ends_on_sigterm: bool = False
@@ -118,11 +119,13 @@ class _Run:
         )
 
     async def _bursts(self) -> None:
-        bursts, room = self.part.bursts(self._settings.seed), asyncio.Semaphore(_MOST_CHAINS)
+        bursts = self.part.bursts(self._settings.seed)
+        room = asyncio.Semaphore(max(_CHAINS_AT_LEAST, _BURSTS_AT_ONCE * len(bursts[0].chains)))
         async with asyncio.TaskGroup() as tasks:
             for burst in bursts:
                 if self.ending:
                     break
+                due = time.monotonic() + self._settings.seconds / len(bursts)
                 for chain in burst.chains:
                     await room.acquire()
                     living = tasks.create_task(self.workload.run(chain))
@@ -131,7 +134,7 @@ class _Run:
                     tasks.create_task(self.faults.inflict(burst.fault))
                 if burst.deletes_namespace:
                     tasks.create_task(self.workload.delete_namespace(BURST_SECONDS))
-                await asyncio.sleep(self._settings.seconds / len(bursts))
+                await asyncio.sleep(max(BURST_SECONDS, due - time.monotonic()))
 
     async def _drain(self) -> None:
         """Wait for children to go, holds to end and overtaken objects to be cleaned up."""

@@ -10,7 +10,8 @@ from bench.chaos.plan import Fault
 from bench.chaos.record import Record
 from finis.testing import ControlPlane, Request
 
-_TRIES = 4
+_TRIES = 12
+_LEADER_SECONDS = 60
 
 
 def _not_a_lease(request: Request) -> bool:
@@ -29,6 +30,8 @@ class Faults:
         names = [fault.name] * _TRIES
         while True:
             name = names.pop() if names else "kill"
+            # A replica that is still starting has nothing to lose.
+            await self._record.until(lambda: self._fleet.leaders(self._record), "", _LEADER_SECONDS)
             slots = (fault.at_leader and self._fleet.leaders(self._record)) or self._fleet.slots
             slot = slots[fault.pick % len(slots)]
             began, victim = time.time(), slot.replica.name

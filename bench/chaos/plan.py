@@ -29,8 +29,8 @@ FAULTS = {
     "compact": 1,
 }
 # A restart costs seconds of CPU and strikes every target at once.
-_FAULTS_A_RESTART = 80
-_LIVES_A_NAMESPACE = 250
+_FAULTS_A_RESTART = 100
+_LIVES_A_NAMESPACE = 400
 BURST_SECONDS = 0.6
 # The finalizer of another controller, which only the workload may remove.
 FOREIGN = "other.example.com/keep"

@@ -139,9 +139,9 @@ def test_a_second_child_is_a_duplicate_unless_the_workload_deleted_the_first(sce
 
 
 def test_a_seed_decides_the_plan_and_the_plan_adds_up():
-    parts = divide(1001, 163, list(SHARES))
+    parts = divide(1001, 203, list(SHARES))
     first, again, other = ([b for part in parts for b in part.bursts(seed)] for seed in (1, 1, 2))
     assert first == again != other
     assert sum(len(chain.lives) for burst in first for chain in burst.chains) == 1001
     faults = [burst.fault.name for burst in first if burst.fault]
-    assert (len(faults), faults.count("restart-api-server")) == (163, 2)
+    assert (len(faults), faults.count("restart-api-server")) == (203, 2)
