@@ -44,7 +44,7 @@ class Rig:
 
     @asynccontextmanager
     async def running(self, controller, *, wait=True, **options):
-        main, *others = controller.loops()
+        main, *others = controller._loops()
 
         def lifespan(ctx):
             self._runner = ctx._runner

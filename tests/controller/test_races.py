@@ -1,6 +1,7 @@
 """What changes behind a pass's back: while its handler runs, or ahead of a watch."""
 
 import asyncio
+from contextlib import suppress
 
 import finis
 from finis._base.objects import Change
@@ -91,6 +92,44 @@ async def test_a_wait_that_is_returned_prunes_nothing(rig):
         await rig.poke(widget)
         await rig.says(widget, "Error", "raise it instead")
     assert not rig.sent(verb="delete")
+
+
+async def test_a_handler_that_swallows_its_interrupt_neither_prunes_nor_lets_go(rig):
+    async def reconcile(obj, ctx):
+        async def declare():
+            ctx.pin(obj.annotations.get("poke", "first"), 1)
+            ctx.child(config_map("child"))
+
+        await asyncio.gather(declare(), return_exceptions=True)
+        ctx.status["poked"] = "poke" in obj.annotations
+
+    def cleanup(obj, ctx):
+        with suppress(BaseException):
+            ctx.drain(ConfigMap)
+        return finis.DONE
+
+    async with rig.running(controller(reconcile, cleanup)):
+        widget = await rig.make()
+        child = await rig.kube.add_finalizer(await rig.exists(ConfigMap, "child"), FINALIZER)
+        await rig.poke(widget)
+        await rig.when(widget, lambda o: o.status.get("poked"))
+        assert not rig.sent(verb="delete")
+        await rig.kube.delete(widget)
+        await rig.says(widget, "Waiting", "to go")
+        await rig.kube.remove_finalizer(child, FINALIZER)
+        await rig.gone(widget)
+
+
+async def test_a_task_group_hides_neither_an_interrupt_nor_a_wait(rig):
+    async def step(ctx):
+        raise finis.Wait(ctx.pin("why", "pinned first"), seconds=600)
+
+    async def reconcile(obj, ctx):
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(step(ctx))
+
+    async with rig.running(controller(reconcile)):
+        await rig.says(await rig.make(), "Waiting", "pinned first")
 
 
 async def test_drain_deletes_once_what_the_cache_still_shows(rig):
@@ -206,7 +245,7 @@ async def test_a_holder_that_goes_during_its_pass_leaves_no_hold(rig):
         await rig.kube.remove_finalizer(key, HOLD_FINALIZER + "test")
         await until(gate.reached.is_set)
         await rig.kube.delete(await rig.kube.remove_finalizer(widget, FINALIZER))
-        await until(lambda: not engine_of(rig).watched(widget))
+        await until(lambda: not engine_of(rig).ctx.cache(Widget).list())
         gate.open.set()
         await rig.settled()
     assert not (await rig.kube.refresh(key)).finalizers

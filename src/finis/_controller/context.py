@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import builtins
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from finis._base.errors import SHORTEST_WAIT, Blocked, InputError, NotServed, Wait
 from finis._base.kind import Kind, Spec, kind_of
@@ -20,6 +21,7 @@ from finis._controller.needs import (
     Delete,
     Event,
     Hold,
+    Interrupt,
     Pause,
     Place,
     Query,
@@ -38,6 +40,22 @@ if TYPE_CHECKING:
     from finis._client.client import Client
     from finis._client.sync import SyncClient
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _may_interrupt(method: Method) -> Method:
+    """Remember the interrupt, which `except:` and `gather(return_exceptions=True)` swallow."""
+
+    @functools.wraps(method)
+    def call(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(ctx, *args, **kwargs)
+        except Interrupt as interrupt:
+            ctx._interrupt = ctx._interrupt or interrupt
+            raise
+
+    return cast(Method, call)
+
 
 class Context:
     """One run of one handler.
@@ -45,6 +63,9 @@ class Context:
     No method does I/O. Most stage a write, which the runtime commits when the handler ends. One
     that needs the server ends the handler, which the runtime then runs again from the top.
     """
+
+    # The first that a method raised. However the handler ends after that, it was not complete.
+    _interrupt: Interrupt | None = None
 
     def __init__(
         self,
@@ -73,6 +94,7 @@ class Context:
         """The full client, for a `def` handler."""
         return self._world.sync_kube
 
+    @_may_interrupt
     def child(
         self,
         manifest: Mapping[str, Any],
@@ -128,6 +150,7 @@ class Context:
         condition = make_condition(self._obj.status, type, ok, said, now, extra)
         self.status.update(put_condition(self.status, type, condition))
 
+    @_may_interrupt
     def save_status(self) -> None:
         """Return only once `status`, as staged so far, is stored."""
         if as_json(self.status, "the status") not in (self._obj.status, self._saved_status):
@@ -142,12 +165,14 @@ class Context:
         earlier, seconds = self._staged.recheck, max(SHORTEST_WAIT, seconds)
         self._staged.recheck = seconds if earlier is None else min(earlier, seconds)
 
+    @_may_interrupt
     def serves(self, kind: Kind) -> bool:
         """Whether the cluster serves a kind of `owns` or `reads`. A change causes a pass."""
         if kind not in self._controller.owns:
             self._declared(kind, "reads")
         return self._world.namespaced(kind) is not None
 
+    @_may_interrupt
     def get(
         self,
         kind: Kind[Spec],
@@ -164,6 +189,7 @@ class Context:
         found = place and self._world.get(place, metadata_only=metadata_only)
         return view(found, kind) if found else None
 
+    @_may_interrupt
     def list(
         self,
         kind: Kind[Spec],
@@ -179,6 +205,7 @@ class Context:
         where = (namespace or self._obj.namespace) if namespaced and not all_namespaces else None
         return [view(o, kind) for o in self._world.list(Query(kind, where, Selector(selector)))]
 
+    @_may_interrupt
     def pin(self, key: str, value: Any) -> Any:
         """Remember what cleanup will need, before the side effect that it is about.
 
@@ -197,6 +224,7 @@ class Context:
         """What `pin` stored for this UID, or None."""
         return read_record(self._obj, PINS_ANNOTATION + self._controller.name).get(key)
 
+    @_may_interrupt
     def hold(self, kind: Kind, name: str, *, namespace: str | None = None) -> None:
         """Keep another object from vanishing until this one's cleanup is done.
 
@@ -222,6 +250,7 @@ class Context:
             raise Hold(target)
         self._staged.holds.add(target.uid)
 
+    @_may_interrupt
     def job(self, name: str, manifest: Mapping[str, Any], *, every: float | None = None) -> None:
         """Run a Job once for each distinct manifest, or again `every` so many seconds.
 
@@ -232,6 +261,7 @@ class Context:
         jobs = Jobs(self._controller.name, self._obj, self._world, self._staged, self.recheck)
         jobs.run(name, manifest, every, cleanup=self._cleanup)
 
+    @_may_interrupt
     def drain(self, kind: Kind) -> None:
         """In cleanup: delete the children of a kind, and return only once the server has none."""
         if not self._cleanup:
@@ -253,9 +283,10 @@ class Context:
 
     def _declared(self, kind: Kind, field: str) -> Kind:
         kinds: Sequence[Kind] = getattr(self._controller, field)
-        if kind not in kinds:
-            raise InputError(f"add {kind} to {field}= of the controller {self._controller.name}")
-        return kinds[kinds.index(kind)]
+        for declared in kinds:
+            if declared is kind or declared == kind:
+                return declared
+        raise InputError(f"add {kind} to {field}= of the controller {self._controller.name}")
 
     def _place(self, kind: Kind, namespace: str | None, name: str) -> Place | None:
         """None where the kind is not served."""

@@ -109,7 +109,7 @@ class Controller(Generic[Spec]):
             object.__setattr__(self, field, items)
         if not isinstance(self.kind, Kind):
             raise InputError(f"{self.name}: the kind must be a finis.Kind, not {self.kind!r}")
-        names = self.finalizer_names
+        names = self._finalizer_names
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"{self.name}: the finalizer {twice} is named twice")
         if builtin := next(filter(is_builtin, self.replaces), None):
@@ -118,12 +118,12 @@ class Controller(Generic[Spec]):
             Selector(self.when)
 
     @property
-    def finalizer_names(self) -> tuple[str, ...]:
+    def _finalizer_names(self) -> tuple[str, ...]:
         """Every finalizer that it may hold on its own kind, the replaced ones included."""
         current = (finalizer.name for finalizer in self.finalizers)
         return (*current, *self.replaces, CHILDREN_FINALIZER + self.name)
 
-    def loops(self) -> list[Loop]:
+    def _loops(self) -> list[Loop]:
         """Fresh Loops that run this controller, its main one first."""
         # Imported late, so that declaring and unit-testing a controller need no HTTP client.
         from finis._controller.engine import Engine

@@ -36,7 +36,7 @@ class Engine:
     def __init__(self, controller: Controller) -> None:
         self.controller = controller
         self.name = controller.name
-        self.finalizers = frozenset(controller.finalizer_names)
+        self.finalizers = frozenset(controller._finalizer_names)
         self.cleanups = {finalizer.name: finalizer for finalizer in controller.finalizers}
         when = controller.when
         selector = Selector(None if callable(when) else when)

@@ -19,7 +19,7 @@ from finis._rules.conditions import reason_of
 
 def held_by(controller: Controller, obj: Object) -> tuple[str, ...]:
     """The controller's finalizers on a whole object of its kind."""
-    names = [name for name in obj.finalizers if name in controller.finalizer_names]
+    names = [name for name in obj.finalizers if name in controller._finalizer_names]
     # An old name may be shared with other operators (kopf's is), so it counts only on a match.
     if set(names) & set(controller.replaces) and not _matches(controller, obj):
         names = [name for name in names if name not in controller.replaces]
@@ -64,7 +64,7 @@ class _Finisher:
         self._awaited = {obj.uid for obj in objects}
         self._controller = controller
         self._changed = changed
-        self._main = controller.loops()[0]
+        self._main = controller._loops()[0]
 
     def loop(self) -> Loop:
         return replace(self._main, handle=self._handle, lifespan=self._lifespan)

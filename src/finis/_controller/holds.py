@@ -22,6 +22,7 @@ from finis._base.objects import Object, Ref
 from finis._controller.needs import Record
 from finis._controller.subject import Gone, Overtaken, Subject
 from finis._deletion.finalizers import add_finalizers, remove_finalizers
+from finis._deletion.together import Batched
 from finis._kube.api import Api
 from finis._loop.context import LoopContext
 from finis._loop.loop import Key, Loop
@@ -41,9 +42,7 @@ class Holds:
         self._by_holder: dict[str, dict[str, Key]] = {}
         self._holders: Counter[str] = Counter()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._listing = asyncio.Lock()
-        self._lists_begun = 0
-        self._listed: tuple[int, set[str]] = (0, set())
+        self._held_on_server = Batched(self._list_held)
 
     def loop(self) -> Loop:
         controller = self._engine.controller
@@ -112,19 +111,12 @@ class Holds:
             if target.uid not in self._holders:
                 await remove_finalizers(_without_bodies(ctx.kube._api), target, [self._finalizer])
 
-    async def _held_on_server(self) -> set[str]:
-        """What any holder holds, by a list begun after this call. Callers that wait share one."""
-        wanted = self._lists_begun + 1
-        async with self._listing:
-            if self._listed[0] < wanted:
-                self._lists_begun += 1
-                number, held, engine = self._lists_begun, set[str](), self._engine
-                if resource := await engine.served(engine.controller.kind):
-                    pages = engine.api.pages(resource, engine.ctx.namespace, metadata_only=True)
-                    async for page in pages:
-                        held.update(uid for obj in page.objects for uid in self._held_by(obj))
-                self._listed = number, held
-            return self._listed[1]
+    async def _list_held(self) -> set[str]:
+        held, engine = set[str](), self._engine
+        if resource := await engine.served(engine.controller.kind):
+            async for page in engine.api.pages(resource, engine.ctx.namespace, metadata_only=True):
+                held.update(uid for obj in page.objects for uid in self._held_by(obj))
+        return held
 
     def _held_by(self, holder: Object) -> dict[str, Key]:
         if self._annotation not in holder.annotations:

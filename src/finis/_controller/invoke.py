@@ -41,21 +41,24 @@ class Invoker:
         try:
             async with limit:
                 if inspect.iscoroutinefunction(handler):
-                    return await handler(obj, ctx)
-                result = await self._in_thread(Key.of(obj), lambda: handler(obj, ctx))
-                # A lambda or a callable object can hide a coroutine function.
-                return await result if inspect.isawaitable(result) else result
-        except TimeoutError:
-            if limit.expired():
+                    result = await handler(obj, ctx)
+                else:
+                    result = await self._in_thread(Key.of(obj), lambda: handler(obj, ctx))
+                    # A lambda or a callable object can hide a coroutine function.
+                    if inspect.isawaitable(result):
+                        result = await result
+        except (Exception, BaseExceptionGroup, Interrupt) as error:
+            if isinstance(error, TimeoutError) and limit.expired():
                 raise Error(f"the handler took longer than {self._timeout:g}s") from None
-            raise
-        except BaseExceptionGroup as group:
-            # The author's own TaskGroup wraps whatever a Context method raised in one of its tasks.
-            leaves = _leaves(group)
-            ours = next((leaf for leaf in leaves if isinstance(leaf, Interrupt)), None)
-            if ours or all(isinstance(leaf, Error) for leaf in leaves):
-                raise ours or leaves[0] from None
-            raise
+            if ctx._interrupt is None:
+                # The author's own TaskGroup wraps what a Context method raised in one of its tasks.
+                first, *others = _leaves(error)
+                if first is not error and all(isinstance(e, Error) for e in (first, *others)):
+                    raise first from None
+                raise
+        if ctx._interrupt:
+            raise ctx._interrupt
+        return result
 
     async def _in_thread(self, key: Key, call: Callable[[], Any]) -> Any:
         event_loop = asyncio.get_running_loop()

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
+from finis._base.kind import Kind
 from finis._base.objects import Change, Object
+from finis._base.selectors import Selector
 from finis._controller.needs import Place, Query
 from finis._loop.loop import Key
+
+T = TypeVar("T")
 
 
 def place_of(obj: Object) -> Place:
@@ -18,7 +23,8 @@ class Related:
         self._wake = wake
         self._asked: dict[Key, set[Place | Query]] = {}
         self._by_place: dict[Place, set[Key]] = {}
-        self._by_query: dict[Query, set[Key]] = {}
+        # By scope first, so that a change is not tried against every object's own selector.
+        self._by_query: dict[tuple[Kind, str | None], dict[Selector, set[Key]]] = {}
         self._bodies: dict[Place, Object] = {}
 
     def depend(self, key: Key, on: Place | Query) -> None:
@@ -27,19 +33,17 @@ class Related:
         if isinstance(on, Place):
             self._by_place.setdefault(on, set()).add(key)
         else:
-            self._by_query.setdefault(on, set()).add(key)
+            self._by_query.setdefault(on[:2], {}).setdefault(on.selector, set()).add(key)
 
     def keep_only(self, key: Key, still: set[Place | Query]) -> None:
         """After a pass: forget what it no longer read."""
         for on in self._asked.pop(key, still) - still:
-            keys = self._by_place[on] if isinstance(on, Place) else self._by_query[on]
-            keys.remove(key)
-            if keys:
-                continue
             if isinstance(on, Place):
-                del self._by_place[on]
+                _unfile(self._by_place, on, key)
             else:
-                del self._by_query[on]
+                _unfile(self._by_query[on[:2]], on.selector, key)
+                if not self._by_query[on[:2]]:
+                    del self._by_query[on[:2]]
         if still:
             self._asked[key] = still
 
@@ -62,10 +66,16 @@ class Related:
         if change.type == "DELETED" or not self.body(obj):
             self._bodies.pop(place, None)
         keys = set(self._by_place.get(place, ()))
-        for (kind, namespace, selector), asking in self._by_query.items():
-            states = (obj, change.old) if change.old else (obj,)
-            in_scope = kind == place.kind and namespace in (None, place.namespace)
-            if in_scope and any(selector.matches(state.labels) for state in states):
-                keys |= asking
+        states = (obj, change.old) if change.old else (obj,)
+        for namespace in {None, place.namespace} if self._by_query else ():
+            for selector, asking in self._by_query.get((place.kind, namespace), {}).items():
+                if any(selector.matches(state.labels) for state in states):
+                    keys |= asking
         for key in keys:
             self._wake(key)
+
+
+def _unfile(index: dict[T, set[Key]], entry: T, key: Key) -> None:
+    index[entry].remove(key)
+    if not index[entry]:
+        del index[entry]

@@ -37,7 +37,7 @@ def loops_of(controllers: Sequence[Runnable]) -> list[Loop]:
     for controller in controllers:
         if not is_runnable(controller):
             raise InputError(f"a {type(controller).__name__} is not a Controller or a Loop")
-        loops += [controller] if isinstance(controller, Loop) else controller.loops()
+        loops += [controller] if isinstance(controller, Loop) else controller._loops()
     return loops
 
 

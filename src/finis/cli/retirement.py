@@ -44,7 +44,7 @@ class Retirement:
             for obj, names in removals:
                 ours.setdefault(obj.uid, set()).update(names)
         rule = Sweep(
-            finalizers=[name for each in self._controllers for name in each.finalizer_names],
+            finalizers=[name for each in self._controllers for name in each._finalizer_names],
             keep=lambda obj, name: name not in ours.get(obj.uid, ()),
             kinds=await self._served(each.kind for each in self._controllers),
         )
@@ -140,7 +140,9 @@ class Retirement:
             holders, partial = await self._list(controller, self._namespace), True
         uids: set[str] = set()
         for holder in holders:
-            if holder.uid not in leaving and set(holder.finalizers) & {*controller.finalizer_names}:
+            if holder.uid not in leaving and set(holder.finalizers) & {
+                *controller._finalizer_names
+            }:
                 try:
                     uids.update(read_record(holder, HOLDS_ANNOTATION + controller.name))
                 except Blocked:  # Its record is damaged, so it may hold anything.
