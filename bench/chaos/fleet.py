@@ -119,7 +119,7 @@ class Fleet:
 
     async def _supervise(self) -> None:
         while True:
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.5)
             for number, slot in enumerate(self.slots):
                 slot.proxy.forget()
                 if slot.replica.process.poll() is not None:
@@ -142,5 +142,7 @@ class Fleet:
         environment = {"HOME": str(target.folder), "CHAOS_REPLICA": name, **target.environment()}
         log = target.folder / f"{name}.log"
         command = [sys.executable, "-m", "bench.chaos.replica", *arguments]
-        slot.fill(Replica(name, log, self._group.spawn(command, log, env=environment, cwd=ROOT)))
+        # Below the proxies: were those starved, every replica would lose its Lease and start again.
+        process = self._group.spawn(["nice", "-n", "4", *command], log, env=environment, cwd=ROOT)
+        slot.fill(Replica(name, log, process))
         self.replicas.append(slot.replica)

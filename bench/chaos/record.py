@@ -158,9 +158,10 @@ class Record:
                 if time.monotonic() > deadline:
                     return False
                 woken.clear()
-                # The condition may also depend on what exists outside, or on the namespace.
+                # The condition may also depend on what exists outside, or on the namespace. Rarely,
+                # since hundreds may be waiting, and the proxies share this event loop.
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(0.5):
+                    async with asyncio.timeout(min(seconds, 5 if about else 1)):
                         await woken.wait()
             return True
         finally:

@@ -43,7 +43,7 @@ class Workload:
         namespace = ("/api/v1/namespaces", {"metadata": {"name": name}})
         for path, manifest in (namespace, *self.target.furniture(name)):
             await self._admin.send("POST", path, manifest, expect=(409,))
-        await self._record.until(lambda: name in self._record.namespaces, name, _PLANE_SECONDS)
+        await self._record.until(lambda: name in self._record.namespaces, "", _PLANE_SECONDS)
         self.namespaces.append(name)
 
     async def delete_namespace(self, after: float) -> None:
