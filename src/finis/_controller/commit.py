@@ -128,13 +128,9 @@ class Commit:
         """After a handler that ran to its end: prune, then store the status."""
         engine, subject = self._engine, self._subject
         if reconciled:
-            declared = staged.children.keys() | staged.jobs
             made = [child for kind in engine.controller.owns for child in self._world.made(kind)]
-            spare = [c for c in made if place_of(c) not in declared and not c.deleting]
-            if spare and ORPHAN not in subject.obj.finalizers:
-                # Where `owns` has two versions of a kind, each child is seen under both.
-                kept = {_in_any_version(place) for place in declared}
-                await self._delete([c for c in spare if _in_any_version(place_of(c)) not in kept])
+            if (spare := staged.undeclared(made)) and ORPHAN not in subject.obj.finalizers:
+                await self._delete(spare)
             await engine.holds.keep_only(subject, staged.holds)
         observed = reconciled and _speaks_for(seen, engine.name, staged)
         await self.status(staged, seen, None, observed=seen.generation if observed else None)
@@ -263,10 +259,6 @@ class Commit:
 
 def _place(child: Child) -> Place:
     return Place(child.kind, child.namespace, child.name)
-
-
-def _in_any_version(place: Place) -> tuple[str | None, ...]:
-    return place.kind.group, place.kind.kind, place.namespace, place.name
 
 
 def _speaks_for(obj: Object, controller: str, staged: Staged) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 from finis._base.errors import Error
 from finis._base.objects import Object
 from finis._controller.context import Context
+from finis._controller.controller import DONE
 from finis._controller.needs import Interrupt
 from finis._loop.loop import Key
 from finis._loop.threads import handler_thread
@@ -90,6 +91,16 @@ class Invoker:
         if error is not None:
             raise error
         return result
+
+
+def require_complete(result: object, cleanup: str | None) -> None:
+    """Raise unless a handler's result says that it ran to its end. `cleanup` is the finalizer."""
+    if cleanup and result is not DONE:
+        said = "None" if result is None else f"a {type(result).__name__}"
+        raise Error(f"the cleanup of {cleanup} returned {said}; only finis.DONE lets go")
+    if isinstance(result, Exception):
+        # Taken for a complete pass, this early exit would prune what it has not declared.
+        raise Error(f"the handler returned a {type(result).__name__}; raise it instead")
 
 
 def _leaves(error: BaseException) -> list[BaseException]:

@@ -7,7 +7,7 @@ The runtime meets the need and runs the handler again.
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -57,6 +57,17 @@ class Staged:
     # The UIDs that `hold` named, and the Jobs that `job` still has a use for.
     holds: set[str] = field(default_factory=set)
     jobs: set[Place] = field(default_factory=set)
+
+    def undeclared(self, made: Iterable[Object]) -> list[Object]:
+        """The children to prune, if this run was a complete reconcile."""
+        # Without the version: where `owns` has two of a kind, each child is seen under both.
+        kept = {(k.group, k.kind, ns, name) for k, ns, name in (*self.children, *self.jobs)}
+        return [
+            child
+            for child in made
+            if (child.kind.group, child.kind.kind, child.namespace, child.name) not in kept
+            and not child.deleting
+        ]
 
 
 class World(Protocol):

@@ -15,8 +15,8 @@ from finis._base.errors import Blocked, Conflict, Error, NamespaceTerminating, W
 from finis._base.objects import Object, view
 from finis._controller.commit import Again, Commit
 from finis._controller.context import Context
-from finis._controller.controller import DONE, Outcome
-from finis._controller.invoke import Handler
+from finis._controller.controller import Outcome
+from finis._controller.invoke import Handler, require_complete
 from finis._controller.needs import Fetch, Need, Pause, Staged
 from finis._controller.reasons import is_fault, reason_for
 from finis._controller.subject import Gone, Overtaken, Subject
@@ -161,12 +161,7 @@ class Pass:
         stop: Exception | Pause | None = None
         try:
             result = handler and await engine.invoker.call(handler, view(obj), ctx)
-            if cleanup and result is not DONE:
-                said = "None" if result is None else f"a {type(result).__name__}"
-                raise Error(f"the cleanup of {cleanup} returned {said}; only finis.DONE lets go")
-            if isinstance(result, Exception):
-                # Taken for a complete pass, this early exit would prune what it has not declared.
-                raise Error(f"the handler returned a {type(result).__name__}; raise it instead")
+            require_complete(result, cleanup)
         except Need as need:
             if not isinstance(need, Fetch):
                 self._budget -= _WRITE_COST

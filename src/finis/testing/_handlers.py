@@ -12,11 +12,10 @@ from finis._base.errors import Error, InputError, Wait
 from finis._base.kind import Kind
 from finis._base.objects import view
 from finis._controller.context import Context
-from finis._controller.controller import DONE, Controller
-from finis._controller.invoke import Handler, Invoker
+from finis._controller.controller import Controller
+from finis._controller.invoke import Handler, Invoker, require_complete
 from finis._controller.needs import Event, Need, Pause, Staged
 from finis._controller.reasons import is_fault, reason_for
-from finis._controller.related import place_of
 from finis._rules.records import read_record
 from finis.names import JOB_LABEL, PINS_ANNOTATION
 from finis.testing._memory import Manifest, MemoryWorld, deleting
@@ -70,7 +69,7 @@ def run_reconcile(
     if controller.reconcile is None:
         raise InputError(f"{controller.name} has no reconcile")
     world = MemoryWorld(controller, obj, existing, unserved, kube)
-    return _run(controller, controller.reconcile, world, cleanup=False)
+    return _run(controller, controller.reconcile, world, cleanup=None)
 
 
 def run_cleanup(
@@ -90,10 +89,12 @@ def run_cleanup(
         raise InputError(f"pass one of the finalizers of {controller.name} as finalizer=: {known}")
     world = MemoryWorld(controller, obj, existing, unserved, kube)
     world.obj = deleting(world.obj)
-    return _run(controller, cleanups[name], world, cleanup=True)
+    return _run(controller, cleanups[name], world, cleanup=name)
 
 
-def _run(controller: Controller, handler: Handler, world: MemoryWorld, *, cleanup: bool) -> Result:
+def _run(
+    controller: Controller, handler: Handler, world: MemoryWorld, *, cleanup: str | None
+) -> Result:
     def work() -> tuple[Staged, Exception | Pause | None]:
         return asyncio.run(_pass(controller, handler, world, cleanup))
 
@@ -103,9 +104,8 @@ def _run(controller: Controller, handler: Handler, world: MemoryWorld, *, cleanu
     for child in staged.children.values():
         world.apply(child)
     if stop is None and not cleanup:
-        declared = staged.children.keys() | staged.jobs
         made = [child for kind in controller.owns for child in world.made(kind)]
-        world.delete(c for c in made if place_of(c) not in declared and not c.deleting)
+        world.delete(staged.undeclared(made))
     world.store_status(staged)
 
     reason, message = reason_for(stop) if stop else (None, None)
@@ -129,11 +129,11 @@ def _run(controller: Controller, handler: Handler, world: MemoryWorld, *, cleanu
 
 
 async def _pass(
-    controller: Controller, handler: Handler, world: MemoryWorld, cleanup: bool
+    controller: Controller, handler: Handler, world: MemoryWorld, cleanup: str | None
 ) -> tuple[Staged, Exception | Pause | None]:
     invoker = Invoker(controller.timeout, lambda _: None)
     for _ in range(_MOST_RUNS):
-        ctx = Context(controller, world.obj, world, cleanup=cleanup)
+        ctx = Context(controller, world.obj, world, cleanup=cleanup is not None)
         try:
             if not cleanup:
                 _ = world.obj.spec
@@ -145,8 +145,7 @@ async def _pass(
             if is_fault(stop):
                 raise
             return ctx._staged, stop
-        if cleanup and result is not DONE:
-            raise Error(f"the cleanup returned {result!r}; only finis.DONE lets go")
+        require_complete(result, cleanup)
         return ctx._staged, None
     raise Error(
         f"the handler ran {_MOST_RUNS} times in one pass and still needs something new: "
