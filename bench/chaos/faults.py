@@ -12,6 +12,7 @@ from finis.testing import ControlPlane, Request
 
 _TRIES = 12
 _LEADER_SECONDS = 60
+_DISCOVERY_SECONDS = 2
 
 
 def _not_a_lease(request: Request) -> bool:
@@ -104,7 +105,16 @@ class Faults:
 
     async def _restart_api_server(self, slot: Slot, length: float) -> bool:
         async with self._plane_lock:
-            await asyncio.to_thread(self._plane.restart_api_server)
+            # A server that is starting leaves custom kinds out of discovery, and the namespace
+            # controller then removes a namespace with such objects still in it, for nobody to
+            # change again. So it is kept away until the server is ready, as a load balancer would.
+            manager = self._plane._running["kube-controller-manager"]
+            manager.send_signal(signal.SIGSTOP)
+            try:
+                await asyncio.to_thread(self._plane.restart_api_server)
+                await asyncio.sleep(_DISCOVERY_SECONDS)
+            finally:
+                manager.send_signal(signal.SIGCONT)
         return True
 
     def _some_watches(self, length: float) -> dict:

@@ -106,7 +106,7 @@ class Fleet:
     async def running(self, on_write: Callable[[Request], None]) -> AsyncIterator[None]:
         async with asyncio.TaskGroup() as tasks:
             with ProcessGroup() as self._group:
-                for number in range(max(2, self.shards)):
+                for number in range(self.target.replicas):
                     proxy = Proxy(self._plane.kubeconfig)
                     await proxy.start(self.target.folder / f"proxy-{number}", tasks)
                     self.slots.append(Slot(proxy, self.target.plural, on_write))

@@ -30,6 +30,8 @@ class Target:
         self.name, self.plant, self.folder = part.name, part.plant, folder / part.name
         self.api_version = f"{self.name}.example.com/v1"
         self.plural = f"{self.kind.lower()}s"
+        # Only one of the planted bugs needs a standby to show.
+        self.replicas = max(self.shards, 2 if part.plant in ("", "no-lease") else 1)
         self.folder.mkdir()
 
     async def open(self, stack: AsyncExitStack) -> None:
