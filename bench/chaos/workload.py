@@ -87,6 +87,9 @@ class Workload:
             # As kubectl sends it: with no precondition.
             options = {"propagationPolicy": life.cascade}
             await self._admin.send("DELETE", path, options, expect=(404,))
+        if life.foreign:
+            # It outlasts the controller's own, or a cleanup that drops it could go unseen.
+            await self._record.until(lambda: self._is_let_go(obj), obj.uid, self.patience)
         await asyncio.sleep(life.linger)
         for held in (obj, *members):
             await self._release(held, path if held is obj else _config_map(held))
@@ -94,6 +97,10 @@ class Workload:
             for member in members:
                 await self._admin.send("DELETE", _config_map(member), {}, expect=(404,))
         return obj
+
+    def _is_let_go(self, obj: History) -> bool:
+        held = self.target.finalizer in obj.last.finalizers
+        return bool(obj.gone) or (obj.last.deleting and not held)
 
     async def _create(self, name: str, life: Life) -> History:
         target, manifest = self.target, self.target.manifest(life)

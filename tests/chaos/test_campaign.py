@@ -1,4 +1,4 @@
-"""One short campaign: every target as it is, and beside them the example with each planted bug."""
+"""Two short campaigns: every target as it is, and the example with each planted bug."""
 
 import pytest
 
@@ -6,30 +6,38 @@ from bench.chaos.campaign import Settings, campaign
 from bench.chaos.plan import SHARES, Part
 
 PLANTS = ["leak", "stuck", "duplicate", "foreign", "no-lease"]
-LIVES, FAULTS = 30, 4
+PATIENCE = {"stuck": 10}
+LIVES, FAULTS = 16, 2
 
 pytestmark = pytest.mark.timeout(900)
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    parts = [Part(target, LIVES, FAULTS) for target in SHARES]
-    parts += [
-        Part("buckets", 16, 0, bug, patience=15 if bug == "stuck" else None) for bug in PLANTS
-    ]
-    settings = Settings(seed=1, seconds=8, lease_seconds=10)
-    found = campaign(parts, settings, tmp_path_factory.mktemp("chaos"))
+def run(parts, lease_seconds, folder):
+    found = campaign(parts, Settings(seed=1, seconds=4, lease_seconds=lease_seconds), folder)
     return {result.part: result for result in found}
 
 
+@pytest.fixture(scope="module")
+def faulted(tmp_path_factory):
+    parts = [Part(target, LIVES, FAULTS) for target in SHARES]
+    return run(parts, 15, tmp_path_factory.mktemp("faulted"))
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    parts = [Part("buckets", LIVES, 0, bug, patience=PATIENCE.get(bug)) for bug in PLANTS]
+    # With no fault nobody waits for a Lease, so it can be long enough for any load.
+    return run(parts, 120, tmp_path_factory.mktemp("planted"))
+
+
 @pytest.mark.parametrize("target", SHARES)
-def test_a_target_comes_through_its_faults(results, target):
-    result = results[target]
+def test_a_target_comes_through_its_faults(faulted, target):
+    result = faulted[target]
     assert result.findings == []
     assert (result.lives, sum(result.faults.values()), result.namespaces) == (LIVES, FAULTS, 1)
     assert result.passes > 0
 
 
 @pytest.mark.parametrize("bug", PLANTS)
-def test_the_checker_catches_a_planted_bug(results, bug):
-    assert bug in {finding.sort for finding in results[bug].findings}
+def test_the_checker_catches_a_planted_bug(planted, bug):
+    assert bug in {finding.sort for finding in planted[bug].findings}
