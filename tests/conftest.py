@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. CONTRIBUTING.md describes them."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,6 +27,8 @@ TERMINAL = {"NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "LINES"}
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "alone: breaks the cluster, which is healed afterwards")
+    # A background job inherits SIGINT as ignored, and would pass that on to what the tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

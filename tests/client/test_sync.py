@@ -53,24 +53,17 @@ def test_ctrl_c_cancels_the_call(proxy, waiting_in):
         os.kill(os.getpid(), signal.SIGINT)
 
     proxy.fail(429, times=None, retry_after=200, verb="create")
-    # A background job inherits SIGINT as ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with (
-            finis.sync.connect(proxy.kubeconfig, request_timeout=None) as kube,
-            ThreadPoolExecutor(1) as thread,
-        ):
-            kube.resources()
-            idle = asyncio.all_tasks(kube._loop)
-            thread.submit(interrupt)
-            with pytest.raises(KeyboardInterrupt):
-                kube.create(config_map("a")) if waiting_in == "call" else list(
-                    kube.watch(ConfigMap)
-                )
-            assert asyncio.all_tasks(kube._loop) <= idle
-            assert kube.list(ConfigMap)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with (
+        finis.sync.connect(proxy.kubeconfig, request_timeout=None) as kube,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        kube.resources()
+        idle = asyncio.all_tasks(kube._loop)
+        thread.submit(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            kube.create(config_map("a")) if waiting_in == "call" else list(kube.watch(ConfigMap))
+        assert asyncio.all_tasks(kube._loop) <= idle
+        assert kube.list(ConfigMap)
 
 
 def test_leaving_the_block_ends_everything(proxy):

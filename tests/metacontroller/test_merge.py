@@ -196,11 +196,13 @@ def test_gos_json(value, text):
 
 def test_gos_json_is_what_the_api_server_writes(control_plane, metacontroller_crds, namespace):
     """The server is a Go program, and encodes a custom object's spec as the original a record."""
-    spec = {"z": [1.0, 1e-7, 1e21, 1e20, 0.1 + 0.2, 2**63], "é<": "&\u2028\b\f\x7f😀", "A": {}}
+    spec = {"z": [1.0, 1e-7, 1e21, 1e20, 0.1 + 0.2, 2**63], "é<": "&\u2028\x7f😀", "A": {}}
     path = f"/apis/meta.test/v1/namespaces/{namespace}/parts"
     head = {"apiVersion": "meta.test/v1", "kind": "Part", "metadata": {"name": "a"}}
     control_plane.request("POST", path, {**head, "spec": spec})
     assert f'"spec":{encode(spec)}}}' in control_plane.kubectl("get", "--raw", f"{path}/a")
+    # As from Go 1.22, which built the original but not Kubernetes 1.29.
+    assert encode("\b\f") == r'"\b\f"'
 
 
 @given(st.floats(allow_nan=False, allow_infinity=False))

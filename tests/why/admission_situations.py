@@ -3,6 +3,8 @@
 import base64
 import json
 
+import pytest
+
 from tests.support import eventually
 from tests.why.scene import ADMISSION, blocker, owned_by
 from tests.why.situations import Expect, kinds_on_path, situation, terminate
@@ -78,6 +80,8 @@ def two_webhooks_whose_services_are_gone(s):
 
 @situation()
 def dependent_that_a_policy_protects(s):
+    if s.plane.request("GET", "/version")["gitVersion"].startswith("v1.29."):
+        pytest.skip("Kubernetes has admission policies from 1.30")
     owner = s.config_map("owner")
     kept = s.config_map("kept", ownerReferences=[owned_by(owner)], labels={"keep": s.name})
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"]}
