@@ -11,7 +11,7 @@ endif
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test check bench chaos lock
+.PHONY: compiled help demo test check bench chaos lock
 
 help:
 	@echo "make demo    watch finis at work on a local control plane"
@@ -25,9 +25,9 @@ demo: $(VENV)/.demo
 	@$(BIN)/finis demo $(ARGS)
 
 # Tests mostly wait, so there are more workers than cores. Each starts one control plane, and runs
-# whole modules, which share their set-up.
-test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+# one of the lanes of tests/conftest.py.
+test: compiled
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(ARGS)
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -35,10 +35,10 @@ check: $(VENV)/.dev
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
+bench: compiled
 	$(BIN)/python -m bench $(ARGS)
 
-chaos: $(VENV)/.dev
+chaos: compiled
 	$(BIN)/python -m bench.chaos $(ARGS)
 
 # It keeps the pins that still fit; ARGS=--upgrade moves them all.
@@ -47,6 +47,10 @@ lock: $(BIN)/pip
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
 		--no-header --no-annotate --format requirements.txt --output-file requirements.lock \
 		pyproject.toml $(ARGS)
+
+# Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes started would compile finis anew.
+compiled: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q src
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \

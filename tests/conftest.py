@@ -23,12 +23,24 @@ settings.load_profile("finis")
 
 AMBIENT = ("KUBE", "GOOGLE_", "GCLOUD_", "CLOUDSDK_", "GCE_", "PUBSUB_", "XDG_")
 TERMINAL = {"NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "LINES"}
+# The folders that share a worker, and so a control plane, in lanes of about equal length. The rest
+# are the fourth. Fixed lanes make the order of tests on each plane the same in every run.
+LANES = [{"delete", "why"}, {"controller", "metacontroller"}, {"loop", "testing", "topic"}]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "alone: breaks the cluster, which is healed afterwards")
     # A background job inherits SIGINT as ignored, and would pass that on to what the tests start.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        lane = next(
+            (n for n, lane in enumerate(LANES) if item.path.parent.name in lane), len(LANES)
+        )
+        item.add_marker(pytest.mark.xdist_group(f"lane-{lane}"))
 
 
 @pytest.fixture(scope="session", autouse=True)

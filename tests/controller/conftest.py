@@ -16,7 +16,7 @@ ONLY_PHASE = {
 def kinds(control_plane):
     install_crd(control_plane, API, "Plain", status=False)
     install_crd(control_plane, API, "Strict", schema=ONLY_PHASE)
-    install_crd(control_plane, API, "Region", namespaced=False)
+    install_crd(control_plane, API, "Zone", namespaced=False)
     install_crd(control_plane, API, "Widget")
 
 

@@ -16,7 +16,7 @@ Plain = finis.Kind(API, "Plain")
 # Its schema keeps only status.phase.
 Strict = finis.Kind(API, "Strict")
 # Cluster-scoped.
-Region = finis.Kind(API, "Region")
+Zone = finis.Kind(API, "Zone")
 FINALIZER = "example.com/cleanup"
 
 

@@ -4,7 +4,7 @@ import secrets
 import finis
 from finis.kinds import ClusterRole, ConfigMap, Deployment, Namespace, Secret
 from finis.names import CONTROLLER_LABEL, OWNER_ANNOTATION
-from tests.controller.rig import API, Region, config_map, controller
+from tests.controller.rig import API, Zone, config_map, controller
 from tests.support import install_crd, new_namespace, unique, until
 
 
@@ -156,10 +156,10 @@ async def test_a_terminating_namespace_is_raised_from_the_call(rig, control_plan
         except finis.NamespaceTerminating:
             ctx.status["phase"] = "Too late"
 
-    name = unique("region")
-    operator = controller(reconcile, None, kind=Region, when=lambda obj: obj.name == name)
+    name = unique("zone")
+    operator = controller(reconcile, None, kind=Zone, when=lambda obj: obj.name == name)
     async with rig.running(operator, namespace=doomed):
-        await rig.when(await rig.make(name, Region), lambda o: o.status.get("phase") == "Too late")
+        await rig.when(await rig.make(name, Zone), lambda o: o.status.get("phase") == "Too late")
     await rig.kube.remove_finalizer(anchor, "example.com/anchor")
 
 

@@ -27,7 +27,7 @@ class Tree:
 
 
 @dataclass
-class DatabaseSpec:
+class CellarSpec:
     engine: Literal["postgres", "mysql"]
     tier: Tier = Tier.TIN
     disk: Disk = Disk()  # noqa: RUF009
@@ -44,15 +44,15 @@ class DatabaseSpec:
     tree: Tree | None = None
 
 
-Database = finis.Kind(API, "Database", spec=DatabaseSpec, crd=finis.Crd(short_names=["cdb"]))
+Cellar = finis.Kind(API, "Cellar", spec=CellarSpec, crd=finis.Crd(short_names=["cdb"]))
 
 
 async def test_the_generated_crd_validates_defaults_and_round_trips(rig):
-    await rig.kube.apply(crd_for(Database))
+    await rig.kube.apply(crd_for(Cellar))
 
     async def served():
         resources, _ = await rig.kube.resources()
-        return any(resource.kind == Database for resource in resources)
+        return any(resource.kind == Cellar for resource in resources)
 
     await until(served)
     spec = {
@@ -66,13 +66,13 @@ async def test_the_generated_crd_validates_defaults_and_round_trips(rig):
         "key": "YQ==",
         "tree": {"children": [{"children": [{"children": []}]}]},
     }
-    stored = await rig.make("full", Database, spec={**spec, "mode": None})
+    stored = await rig.make("full", Cellar, spec={**spec, "mode": None})
     assert stored["spec"].items() >= {**spec, "tier": "tin", "disk": {"sizeGb": 1}}.items()
-    typed = (await rig.kube.get(Database, "full")).spec
+    typed = (await rig.kube.get(Cellar, "full")).spec
     assert (typed.tier, typed.backup, typed.key) == (Tier.TIN, Disk(3), b"a")
     for wrong in ({}, {"engine": "oracle"}, {"engine": "mysql", "disk": {"sizeGb": 0}}):
         with pytest.raises(finis.Invalid):
-            await rig.make("wrong", Database, spec=wrong)
+            await rig.make("wrong", Cellar, spec=wrong)
 
 
 async def test_a_spec_that_does_not_fit_is_named_and_can_be_deleted(rig):

@@ -29,8 +29,8 @@ def config_map(name, **options):
     return manifest("v1", "ConfigMap", name, **options)
 
 
-def widget(name, **options):
-    return manifest(f"{GROUP}/v1", "Widget", name, **options)
+def gadget(name, **options):
+    return manifest(f"{GROUP}/v1", "Gadget", name, **options)
 
 
 def deployment(name, *, account=None, **options):
@@ -54,7 +54,7 @@ class Scene:
 
     def __init__(self, plane, namespace):
         self.plane, self.namespace = plane, namespace
-        self.Widget = install_crd(plane, f"{GROUP}/v1", "Widget")
+        self.Gadget = install_crd(plane, f"{GROUP}/v1", "Gadget")
 
     def add(self, body):
         return create(self.plane, body, self.namespace)

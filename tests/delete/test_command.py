@@ -8,7 +8,7 @@ import pytest
 
 from finis import Conflict, NotFound
 from finis.cli.root import run
-from tests.delete.scene import HOLD, config_map, manifest, names, stream, widget
+from tests.delete.scene import HOLD, config_map, gadget, manifest, names, stream
 from tests.support import (
     eventually,
     rule,
@@ -23,9 +23,9 @@ HOSTILE = "[red]a\x1b[2J\x1b]0;x\x07 $(b),c=`d`"
 
 
 def test_targets_by_name(scene):
-    a, b = scene.add(config_map("a")), scene.add(widget("b"))
+    a, b = scene.add(config_map("a")), scene.add(gadget("b"))
     kept = scene.add(config_map("b"))
-    report = scene.report("cm/a", "widgets.v1.delete.finis.test/b", "ConfigMap/a", "cm/never")
+    report = scene.report("cm/a", "gadgets.v1.delete.finis.test/b", "ConfigMap/a", "cm/never")
     ref = {"apiVersion": "v1", "kind": "ConfigMap", "namespace": scene.namespace}
     assert {**ref, "name": "a", "uid": a["metadata"]["uid"]} in report["deleted"]
     assert names(report["deleted"]) == ["a", "b"]
@@ -34,8 +34,8 @@ def test_targets_by_name(scene):
     assert (scene.now(a), scene.now(b)) == (None, None)
     assert scene.is_intact(kept)
 
-    scene.add(widget("c"))
-    assert "warning" not in scene.finis("widget/c").stderr
+    scene.add(gadget("c"))
+    assert "warning" not in scene.finis("gadget/c").stderr
 
     done = scene.finis("cm", "b", "a")
     assert done.stdout.splitlines() == [
@@ -62,7 +62,7 @@ def test_by_label_in_many_namespaces_with_one_watch(scene, proxy):
 
 
 def test_many_objects_cost_one_watch_and_no_gets(scene, proxy):
-    bodies = scene.add_all(widget(f"w{i}", held=i < 5) for i in range(60))
+    bodies = scene.add_all(gadget(f"w{i}", held=i < 5) for i in range(60))
     report = scene.report(
         "-f", "-", "--timeout", "0.1s", input=stream(*bodies), kubeconfig=proxy.kubeconfig, code=3
     )
@@ -71,7 +71,7 @@ def test_many_objects_cost_one_watch_and_no_gets(scene, proxy):
     assert proxy.count(verb="delete") == 60
     (watch,) = proxy.requests(verb="watch")
     assert "PartialObjectMetadata" in watch.headers["Accept"]
-    read = {request.name for request in proxy.requests(verb="get", resource="widgets")}
+    read = {request.name for request in proxy.requests(verb="get", resource="gadgets")}
     assert read <= {f"w{i}" for i in range(5)}
 
 
@@ -124,10 +124,10 @@ def test_one_refusal_does_not_stop_the_others_in_its_wave(scene):
 
 
 def test_kinds_that_cannot_be_listed_are_unseen_and_no_failure(scene):
-    scene.add(widget("a"))
-    rights = rule("get delete", "widgets", scene.Widget.group)
+    scene.add(gadget("a"))
+    rights = rule("get delete", "gadgets", scene.Gadget.group)
     report = scene.report(
-        "widget/a", kubeconfig=user_with_role(scene.plane, scene.namespace, rights)
+        "gadget/a", kubeconfig=user_with_role(scene.plane, scene.namespace, rights)
     )
     assert names(report["deleted"]) == ["a"]
     assert "secrets" in [entry["resource"] for entry in report["unseen"]]
@@ -178,8 +178,8 @@ def test_hostile_text_prints_as_text(scene, kubeconfig):
 
 async def test_it_never_overtakes_a_confirmed_finalizer(scene, kube, proxy):
     """Each finalizer is sent when the DELETE of its object is, so the two meet in the server."""
-    scene.add_all(widget(f"w{i:03}") for i in range(300))
-    objects = await kube.list(scene.Widget)
+    scene.add_all(gadget(f"w{i:03}") for i in range(300))
+    objects = await kube.list(scene.Gadget)
     confirmed = set()
 
     async def hold(obj):
@@ -200,10 +200,10 @@ async def test_it_never_overtakes_a_confirmed_finalizer(scene, kube, proxy):
         return False
 
     proxy.fail(500, times=None, verb="delete", where=race)
-    args = ("widgets", "--all", "--timeout=0.1s")
+    args = ("gadgets", "--all", "--timeout=0.1s")
     report = await asyncio.to_thread(scene.report, *args, kubeconfig=proxy.kubeconfig, code=3)
     await asyncio.gather(*map(asyncio.wrap_future, racers))
-    left = await kube.list(scene.Widget)
+    left = await kube.list(scene.Gadget)
     print(f"{len(confirmed)} of {len(racers)} finalizers were confirmed")
     assert len(racers) == 300
     assert confirmed, "no finalizer won its race, so the test shows nothing"

@@ -13,10 +13,10 @@ from tests.delete.scene import (
     Scene,
     config_map,
     deployment,
+    gadget,
     manifest,
     names,
     stream,
-    widget,
 )
 from tests.support import (
     eventually,
@@ -200,7 +200,7 @@ async def test_a_namespaces_own_admin_cannot_empty_it_by_deleting_it(scene):
 
 
 async def test_a_time_out_leaves_the_later_waves_untouched(scene, kube):
-    scene.add(widget("stuck", held=True))
+    scene.add(gadget("stuck", held=True))
     operator = scene.add(deployment("operator"))
     report = scene.report(f"ns/{scene.namespace}", "--timeout=0.2s", code=3)
     assert report["deleted"] == []
@@ -212,7 +212,7 @@ async def test_a_time_out_leaves_the_later_waves_untouched(scene, kube):
         assert [(b["object"]["name"], b["finalizer"]) for b in diagnosis["blockers"]] == [
             ("stuck", HOLD)
         ]
-    with pytest.raises(finis.Stuck, match=r"Widget .*/stuck has to go first") as stuck:
+    with pytest.raises(finis.Stuck, match=r"Gadget .*/stuck has to go first") as stuck:
         await kube.delete_and_wait(Namespace, scene.namespace, timeout=0)
     assert stuck.value.last.name == stuck.value.diagnosis.object.name == scene.namespace
     assert HOLD in str(stuck.value.diagnosis)
@@ -221,7 +221,7 @@ async def test_a_time_out_leaves_the_later_waves_untouched(scene, kube):
 
 
 def test_a_second_run_waits_for_what_a_deleted_object_has_left(scene):
-    parent, operator = scene.add(widget("parent")), scene.add(deployment("operator"))
+    parent, operator = scene.add(gadget("parent")), scene.add(deployment("operator"))
     child = scene.add(config_map("child", owners=[parent], held=True))
     scene.remove(child)
     scene.remove(parent)
@@ -234,8 +234,8 @@ def test_a_second_run_waits_for_what_a_deleted_object_has_left(scene):
 
 
 def test_a_refused_delete_keeps_its_controller(scene, proxy):
-    held, operator = scene.add(widget("a", held=True)), scene.add(deployment("operator"))
-    proxy.fail(403, times=None, verb="delete", resource="widgets")
+    held, operator = scene.add(gadget("a", held=True)), scene.add(deployment("operator"))
+    proxy.fail(403, times=None, verb="delete", resource="gadgets")
     report = scene.report(
         "-f", "-", input=stream(operator, held), kubeconfig=proxy.kubeconfig, code=1
     )

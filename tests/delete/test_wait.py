@@ -7,7 +7,7 @@ import pytest
 
 import finis
 from finis.kinds import ConfigMap, Secret
-from tests.delete.scene import GROUP, HOLD, config_map, manifest, reference, widget
+from tests.delete.scene import GROUP, HOLD, config_map, gadget, manifest, reference
 from tests.support import rule, until, user_with_role
 
 
@@ -29,14 +29,14 @@ async def test_what_is_absent_or_not_served_is_gone_without_a_delete(watched, pr
 
 
 async def test_a_version_that_is_not_served_still_means_the_object(scene, kube):
-    thing = scene.add(widget("a"))
-    await kube.delete_and_wait(finis.Kind(f"{GROUP}/v1beta1", "Widget"), "a")
+    thing = scene.add(gadget("a"))
+    await kube.delete_and_wait(finis.Kind(f"{GROUP}/v1beta1", "Gadget"), "a")
     assert scene.now(thing) is None
 
 
 async def test_failed_discovery_never_proves_absence(scene, watched, proxy):
     with proxy.fail(403, times=None, verb="discovery"), pytest.raises(finis.Forbidden):
-        await watched.delete_and_wait(scene.Widget, "a")
+        await watched.delete_and_wait(scene.Gadget, "a")
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ async def test_failed_discovery_never_proves_absence(scene, watched, proxy):
         (config_map("a"), "auto", "Foreground"),
         (config_map("a", held=True), "auto", "Background"),
         (config_map("a", metadata={"finalizers": ["orphan"]}), "auto", "Orphan"),
-        (widget("a"), "auto", "Background"),
+        (gadget("a"), "auto", "Background"),
         (config_map("a", held=True), "foreground", "Foreground"),
         (config_map("a"), "background", "Background"),
         (config_map("a"), "orphan", "Orphan"),
@@ -117,9 +117,9 @@ async def test_a_dead_watch_does_not_turn_success_into_a_time_out(scene, watched
 
 
 async def test_a_lost_reply_to_the_delete_is_no_failure(scene, watched, proxy):
-    thing = scene.add(widget("a"))
+    thing = scene.add(gadget("a"))
     lost = proxy.drop_reply(verb="delete")
-    await watched.delete_and_wait(scene.Widget, "a")
+    await watched.delete_and_wait(scene.Gadget, "a")
     assert lost.hits == 1
     assert scene.now(thing) is None
 

@@ -16,14 +16,21 @@ from tests.sweep.scene import OTHER, Scene, finalizers_at, owned_by
 DRAIN = "example.com/drain"
 POD = {"spec": {"containers": [{"name": "c", "image": "none"}]}}
 # With no kubelet, a Pod that is bound to a node ends only by force.
-BOUND = {"spec": {**POD["spec"], "nodeName": "absent", "terminationGracePeriodSeconds": 3600}}
+BOUND = {"spec": {**POD["spec"], "nodeName": "release-node", "terminationGracePeriodSeconds": 3600}}
 CLAIM = {"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1"}}}}
 RULE = ("cm", "--child", "secrets", "--finalizer", DRAIN, "--match-label", "parent")
 FORCE = (*RULE, "--force-delete", "pods")
 
 
+@pytest.fixture(scope="module")
+def node(control_plane):
+    """Kubernetes would force-delete the Pods of a Node that does not exist."""
+    if not get(control_plane, "/api/v1/nodes/release-node"):
+        control_plane.request("POST", "/api/v1/nodes", {"metadata": {"name": "release-node"}})
+
+
 @pytest.fixture
-def scene(control_plane, namespace):
+def scene(control_plane, namespace, node):
     return Scene(control_plane, namespace)
 
 

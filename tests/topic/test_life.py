@@ -108,6 +108,8 @@ def test_the_crd_applies_defaults_and_refuses_what_cannot_work(site):
             site.patch(name, {"spec": spec})
     with pytest.raises(finis.ApiError, match="spec"):
         site.patch("named", {"spec": None})
+    # kubectl looks a category up in its cache of discovery, which this refreshes.
+    site.plane.kubectl("api-resources")
     table = site.plane.kubectl("get", "pubsub", "-n", site.namespace)
     assert table.split()[:5] == ["NAME", "READY", "REASON", "HOSTNAME", "AGE"]
 
