@@ -18,7 +18,7 @@ help:
 	@echo "make test    run all tests"
 	@echo "make check   run the linter, the format check, the type checker and the import rules"
 	@echo "make bench   run the benchmarks"
-	@echo "make chaos   run the fault campaign, about 10 minutes"
+	@echo "make chaos   run the fault campaign, and the tests marked long"
 	@echo "make lock    pin the dependencies again, in requirements.lock"
 
 demo: $(VENV)/.demo
@@ -40,6 +40,7 @@ bench: compiled
 
 chaos: compiled
 	$(BIN)/python -m bench.chaos $(ARGS)
+	$(BIN)/pytest -m long
 
 # It keeps the pins that still fit; ARGS=--upgrade moves them all.
 lock: $(BIN)/pip

@@ -30,6 +30,7 @@ LANES = [{"delete", "why"}, {"controller", "metacontroller"}, {"loop", "testing"
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "alone: breaks the cluster, which is healed afterwards")
+    config.addinivalue_line("markers", "long: takes minutes, so `make chaos` runs it")
     # A background job inherits SIGINT as ignored, and would pass that on to what the tests start.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -25,7 +25,8 @@ def watches(rig, resource):
 def test_controllers_start_change_and_stop_on_shared_watches(rig):
     parent = rig.parent()
     one = rig.decorator(rule("ConfigMap"), sync={"attachments": [config_map("a")]})
-    two = rig.composite(rule("ConfigMap"), rule("Secret"), sync=rig.hook("two"))
+    # Not a composite: that would release the ConfigMap, which its selector does not match.
+    two = rig.decorator(rule("ConfigMap"), rule("Secret"), sync=rig.hook("two"))
     child = rig.wait("ConfigMap", "a")
     started = rig.event(one, "Started")
     assert (started["type"], started["source"]) == ("Normal", {"component": "metacontroller"})

@@ -39,6 +39,21 @@ class Kubelet:
         """As a Pod on a node does, this one now outlasts its deletion until it has stopped."""
         self._patch(pod, {"finalizers": [_RUNNING]})
 
+    def bind(self, pod):
+        """Put it on a Node: Kubernetes soon marks a deleted Pod that is on none as Failed."""
+        name, node = pod["metadata"]["name"], {"name": self._namespace}
+        with contextlib.suppress(ApiError):
+            self._plane.request("POST", "/api/v1/nodes", {"metadata": node})
+        binding = {"metadata": {"name": name}, "target": node}
+        self._plane.request("POST", f"{self._pods}/{name}/binding", binding)
+
+    def confirm_stopped(self, pod):
+        """Only its kubelet ends the deletion of a Pod on a Node."""
+        path = f"{self._pods}/{pod['metadata']['name']}"
+        with contextlib.suppress(ApiError):
+            if "deletionTimestamp" in self._plane.request("GET", path)["metadata"]:
+                self._plane.request("DELETE", path, {"gracePeriodSeconds": 0})
+
     def execute(self, arguments, env):
         return run_finis(*arguments, env=env)
 

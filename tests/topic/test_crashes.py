@@ -6,6 +6,8 @@ FINIS_TOPIC_OPS=jobs explores that mode instead, in which each life waits for tw
 import os
 from subprocess import CompletedProcess
 
+import pytest
+
 from finis.controllers.topic import Endpoints, Settings, controller
 from finis.testing import explore
 from tests.support import unique
@@ -22,6 +24,7 @@ class QuickKubelet(Kubelet):
         return CompletedProcess(arguments, 0, "", "")
 
 
+@pytest.mark.long
 async def test_no_crash_leaks_a_topic(site, google, tmp_path):
     site.secret()
     settings = Settings(

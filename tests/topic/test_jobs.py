@@ -104,6 +104,7 @@ def test_a_slow_create_job_cannot_run_after_the_delete_job(site, kubelet, google
         pods = [pod_for(kubelet, cascade.lower(), "create") for cascade in cascades]
         for cascade, pod in zip(cascades, pods, strict=True):
             kubelet.claim(pod)
+            kubelet.bind(pod)
             site.delete(cascade.lower(), cascade=cascade)
         for cascade in cascades:
             site.shows(cascade.lower(), "TopicExists", "Unknown", "Deleting")
@@ -115,6 +116,7 @@ def test_a_slow_create_job_cannot_run_after_the_delete_job(site, kubelet, google
             topic = environment(pod)["PUBSUB_TOPIC_ID"]
             assert kubelet.pods(f"pubsub.cloud.run/topic={job_label(topic, 'delete')}") == []
             kubelet.run(pod)
+            kubelet.confirm_stopped(pod)
         for cascade in cascades:
             site.gone(cascade.lower())
     assert google.count("PUT") == 3 and google.topics == set()

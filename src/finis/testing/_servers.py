@@ -8,7 +8,7 @@ from __future__ import annotations
 # Nothing is inherited: a proxy variable or an ETCD_* setting of the user's would change a server.
 ENVIRONMENT = {
     # Collect garbage less often: memory is cheaper than CPU here.
-    "GOGC": "200",
+    "GOGC": "400",
     # As variables, since an etcd from FINIS_PLANE_BIN that lacks them only warns.
     "ETCD_UNSAFE_NO_FSYNC": "true",
     "ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL": "5s",
