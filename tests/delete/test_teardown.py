@@ -37,7 +37,7 @@ OPERATOR = """
 import asyncio, pathlib, sys, finis
 
 async def remove(crate, ctx):
-    await asyncio.sleep(1)  # A cleanup takes longer than stopping its operator does.
+    await asyncio.sleep(float(sys.argv[3]))
     pathlib.Path(sys.argv[2], crate.name).touch()
     return finis.DONE
 
@@ -85,11 +85,15 @@ class Installation:
         ]
 
     @contextmanager
-    def running(self):
-        """In place of a kubelet: the process ends when its Deployment is deleted."""
+    def running(self, cleanup_seconds=1):
+        """In place of a kubelet: the process ends when its Deployment is deleted.
+
+        A cleanup has to take longer than stopping its operator does. Without finis, a busy machine
+        can take many seconds to get from the objects to the Deployment.
+        """
         scene, done = self.scene, threading.Event()
         account = scene.plane.service_account_kubeconfig("crates", namespace=scene.namespace)
-        arguments = ("-c", OPERATOR, self.kind.api_version, self.folder)
+        arguments = ("-c", OPERATOR, self.kind.api_version, self.folder, cleanup_seconds)
         path = f"/apis/apps/v1/namespaces/{scene.namespace}/deployments/crates"
 
         def kubelet():
@@ -127,7 +131,7 @@ class Installation:
 
 
 def test_a_manifest_with_its_operator_hangs_under_kubectl(control_plane, tmp_path):
-    with Installation(control_plane, tmp_path).running() as app:
+    with Installation(control_plane, tmp_path).running(cleanup_seconds=60) as app:
         control_plane.kubectl("delete", "-f", "-", "--wait=false", input=stream(*app.objects))
         app.assert_stuck()
 
@@ -155,7 +159,7 @@ def test_a_manifest_with_its_operator_finishes(control_plane, tmp_path):
 async def test_a_namespace_with_its_operator(control_plane, kubeconfig, tmp_path):
     """Three at once, since the namespace controller takes its time."""
     with (
-        Installation(control_plane, tmp_path).running() as by_kubectl,
+        Installation(control_plane, tmp_path).running(cleanup_seconds=60) as by_kubectl,
         Installation(control_plane, tmp_path).running() as by_command,
         Installation(control_plane, tmp_path).running() as by_library,
     ):
