@@ -67,6 +67,7 @@ class _Envelope(msgspec.Struct, gc=False):
 
 
 _decode_envelope = msgspec.json.Decoder(_Envelope).decode
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Object(Generic[Spec]):
@@ -86,11 +87,7 @@ class Object(Generic[Spec]):
 
     def to_dict(self) -> dict[str, Any]:
         """The whole object, as a copy that the caller may change."""
-        body: dict[str, Any] = msgspec.json.decode(self._raw)
-        # List items of built-in kinds lack these, and metadata-only replies name another kind.
-        body["apiVersion"] = self._kind.api_version
-        body["kind"] = self._kind.kind
-        return body
+        return {**msgspec.json.decode(self._raw), **self._head()}
 
     @property
     def kind(self) -> Kind[Spec]:
@@ -147,7 +144,10 @@ class Object(Generic[Spec]):
     @property
     def controller(self) -> Owner | None:
         """The owner reference marked `controller`, if there is one."""
-        return next((owner for owner in self.owners if owner.controller), None)
+        for owner in self._meta.owner_references or ():
+            if owner.controller:
+                return owner
+        return None
 
     @property
     def ref(self) -> Ref:
@@ -172,13 +172,16 @@ class Object(Generic[Spec]):
         return self.get("status") or {}
 
     def get(self, field: str, default: Any = None) -> Any:
-        return self._decoded().get(field, default)
+        return self[field] if field in self._fields() else default
 
     def __getitem__(self, field: str) -> Any:
-        return self._decoded()[field]
+        fields = self._fields()
+        if isinstance(value := fields[field], msgspec.Raw):
+            value = fields[field] = msgspec.json.decode(value)
+        return value
 
     def __contains__(self, field: str) -> bool:
-        return field in self._decoded()
+        return field in self._fields()
 
     def __str__(self) -> str:
         return describe(self._kind.kind, self.namespace, self.name)
@@ -187,15 +190,25 @@ class Object(Generic[Spec]):
         # Never the body: it may be a Secret's.
         return f"<{self} uid={self.uid} resourceVersion={self.resource_version}>"
 
-    def _decoded(self) -> dict[str, Any]:
+    def _fields(self) -> dict[str, Any]:
+        """The top-level fields. Each is decoded when it is first read: most never are."""
         if self._body is None:
-            self._body = self.to_dict()
+            self._body = {**_split(self._raw), **self._head()}
         return self._body
+
+    def _head(self) -> dict[str, str]:
+        # List items of built-in kinds lack these, and metadata-only replies name another kind.
+        return {"apiVersion": self._kind.api_version, "kind": self._kind.kind}
 
 
 def view(obj: Object, kind: Kind[Spec] | None = None) -> Object[Spec]:
     """The same state for another reader, so that a cache never keeps or shares a decoded body."""
     return Object(kind or obj._kind, obj._raw, obj._meta)
+
+
+def raw_json(obj: Object) -> bytes:
+    """What the server sent, from which `Object(obj.kind, ...)` makes the same state again."""
+    return obj._raw
 
 
 def is_removed(reply: Object) -> bool:

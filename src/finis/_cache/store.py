@@ -6,13 +6,11 @@ so a pass reads what the last one wrote without waiting and without a request.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from finis._base.objects import Change, Object
-
-Name = tuple[str | None, str]
-Indexer = Callable[[Object], Iterable[str]]
+from finis._cache.table import Indexer, Name, Table
 
 
 @dataclass(slots=True)
@@ -27,13 +25,12 @@ class _Ahead:
 
 class Store:
     def __init__(self) -> None:
-        self._shown: dict[Name, Object] = {}
+        self._shown = Table()
         self._ahead: dict[Name, _Ahead] = {}
-        self._indexes: dict[Indexer, dict[str, set[Name]]] = {}
         self._cursor = 0
 
     def __len__(self) -> int:
-        return len(self._shown)
+        return len(self._shown.names())
 
     def get(self, namespace: str | None, name: str) -> Object | None:
         return self._shown.get((namespace, name))
@@ -44,17 +41,18 @@ class Store:
         return ahead.watched if ahead else self._shown.get((namespace, name))
 
     def all(self) -> Iterable[Object]:
-        return self._shown.values()
+        """One after another, for a reader that comes seldom and keeps none of them."""
+        return self._shown.all()
+
+    def scan(self, namespace: str | None) -> list[Object]:
+        """Those of one namespace or of all, in order, for a reader that will come again."""
+        shown = self._shown
+        shown.stay_decoded()
+        return shown.named(shown.filed(_namespace, namespace) if namespace else shown.names())
 
     def by(self, indexer: Indexer, value: str) -> list[Object]:
-        """The objects that `indexer` files under `value`. An index is built on its first use."""
-        index = self._indexes.get(indexer)
-        if index is None:
-            index = self._indexes[indexer] = {}
-            for name, obj in self._shown.items():
-                for entry in indexer(obj):
-                    index.setdefault(entry, set()).add(name)
-        return [self._shown[name] for name in index.get(value, ())]
+        """The objects that `indexer` files under `value`, in order."""
+        return self._shown.named(self._shown.filed(indexer, value))
 
     def saw(self, obj: Object, *, deleted: bool) -> Change | None:
         """Take one event of the watch."""
@@ -83,7 +81,7 @@ class Store:
         self._cursor = cursor
         listed = {(obj.namespace, obj.name): obj for obj in objects}
         changes = []
-        for name in [*listed, *((self._shown.keys() | self._ahead.keys()) - listed.keys())]:
+        for name in [*listed, *((self._shown.names() | self._ahead.keys()) - listed.keys())]:
             new, old, ahead = listed.get(name), self._shown.get(name), self._ahead.get(name)
             if ahead:
                 old = ahead.written if ahead.version <= cursor else ahead.watched
@@ -104,7 +102,7 @@ class Store:
         # The watch may be past this reply already, even past the object's deletion.
         if version <= self._known(name) or (ahead and ahead.gone and ahead.written.uid == obj.uid):
             return
-        if belongs or name in self._shown:
+        if belongs or name in self._shown.names():
             self._run_ahead(name, obj, version, gone=False, show=obj if belongs else None)
 
     def removed(self, obj: Object, *, belongs: bool) -> None:
@@ -124,7 +122,7 @@ class Store:
         earlier = self._ahead.get(name)
         watched = earlier.watched if earlier else self._shown.get(name)
         self._ahead[name] = _Ahead(max(version, self._known(name)), obj, gone, watched)
-        self._show(name, show)
+        self._shown.put(name, show)
 
     def _watched(self, name: Name, obj: Object | None) -> None:
         if ahead := self._ahead.get(name):
@@ -135,23 +133,11 @@ class Store:
                 ahead.watched = obj
                 return
             del self._ahead[name]
-        self._show(name, obj)
+        self._shown.put(name, obj)
 
-    def _show(self, name: Name, obj: Object | None) -> None:
-        old = self._shown.get(name)
-        if obj is not None:
-            self._shown[name] = obj
-        elif old is not None:
-            del self._shown[name]
-        for indexer, index in self._indexes.items():
-            before = set(indexer(old)) if old else set()
-            after = set(indexer(obj)) if obj else set()
-            for entry in before - after:
-                index[entry].remove(name)
-                if not index[entry]:
-                    del index[entry]
-            for entry in after - before:
-                index.setdefault(entry, set()).add(name)
+
+def _namespace(obj: Object) -> Iterable[str]:
+    return (obj.namespace or "",)
 
 
 def _number(resource_version: str) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from finis._base import metrics
 from finis._base.errors import NotServed
@@ -140,9 +141,8 @@ class Engine:
         kind = self.controller.kind
         self._store = ctx.cache(kind)._informer.store
         async with AsyncExitStack() as stack:
-            stack.enter_context(
-                metrics.terminating(self.name, tuple(self.cleanups), ctx.cache(kind).list)
-            )
+            deleting = partial(ctx.cache(kind).by, _stage, "deleting")
+            stack.enter_context(metrics.terminating(self.name, tuple(self.cleanups), deleting))
             stack.callback(self._report_unfinished)
             if self.controller.lifespan:
                 await stack.enter_async_context(self.controller.lifespan(ctx.kube))
@@ -236,3 +236,7 @@ class Engine:
         _log.warning("%s: possible leak: uid %s %s", obj, obj.uid, why)
         for name in self.finalizers.intersection(obj.finalizers):
             metrics.possible_leak(self.name, name)
+
+
+def _stage(obj: Object) -> Iterable[str]:
+    return ("deleting",) if obj.deleting else ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import asyncio.sslproto
 import logging
 import os
 import signal
@@ -81,6 +82,9 @@ def main(
 
     if _in_event_loop():
         raise Error("finis.run starts an event loop; inside one, use `await finis.serve(...)`")
+    # asyncio keeps 256 KiB for each TLS connection, though a record has at most 16. The setting
+    # is the whole process's, so `serve` leaves it alone.
+    asyncio.sslproto.SSLProtocol.max_size = 32 * 1024
     with _Ending() as ending, asyncio.Runner() as runner:
         runner.get_loop().set_default_executor(threads.Executor())
         task = runner.get_loop().create_task(program())

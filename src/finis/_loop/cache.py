@@ -58,8 +58,8 @@ class Cache(Generic[Spec]):
         """Objects in order of name; without `namespace`, from every one that is watched."""
         store, resource, matches = self._store(), self.resource, Selector(selector).matches
         narrow = namespace and resource and resource.namespaced
-        objects = store.by(_namespace, namespace) if namespace and narrow else store.all()
-        return self._views(obj for obj in objects if matches(obj.labels))
+        objects = store.scan(namespace if narrow else None)
+        return [view(obj, self._kind) for obj in objects if matches(obj.labels)]
 
     def owned_by(self, uid: str) -> builtins.list[Object[Spec]]:
         """Objects that name this UID in an owner reference, or in finis's owner label."""
@@ -73,21 +73,13 @@ class Cache(Generic[Spec]):
         The index is built on first use and then kept current, so pass the same function each time.
         It must not raise, and should read metadata alone: a body that it reads stays decoded.
         """
-        return self._views(self._store().by(indexer, value))
-
-    def _views(self, objects: Iterable[Object]) -> builtins.list[Object[Spec]]:
-        ordered = sorted(objects, key=lambda obj: (obj.namespace or "", obj.name))
-        return [view(obj, self._kind) for obj in ordered]
+        return [view(obj, self._kind) for obj in self._store().by(indexer, value)]
 
     def _store(self) -> Store:
         if not self._ready.is_set():
             cause = f": {self.trouble}" if self.trouble else ""
             raise Wait(f"{self._kind} has not been listed yet{cause}", seconds=1)
         return self._informer.store
-
-
-def _namespace(obj: Object) -> Iterable[str]:
-    return (obj.namespace or "",)
 
 
 def _owners(obj: Object) -> Iterable[str]:

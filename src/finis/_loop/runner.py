@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("finis")
 # Forgetting an echo that is still to come costs one idle pass, no more.
-_ECHOES_REMEMBERED = 4096
+_ECHOES_REMEMBERED = 1024
 
 
 class Runner:

@@ -90,7 +90,7 @@ class Subscriptions:
                 self._replay(watch)
 
     def _replay(self, watch: Watch) -> None:
-        for obj in list(self._by_watch[watch].informer.store.all()):
+        for obj in self._by_watch[watch].informer.store.all():
             self._map(watch, Change("ADDED", obj, listed=True))
 
     def _map(self, watch: Watch, change: Change) -> None:
