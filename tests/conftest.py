@@ -69,7 +69,11 @@ def _alone(request):
 
 @pytest.fixture(scope="session")
 def control_plane(finis_plane):
-    return finis_plane
+    # The system's CAs take each process a tenth of a second to load, and only the plane's download
+    # needs them.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SSL_CERT_FILE", os.devnull)
+        yield finis_plane
 
 
 @pytest.fixture(scope="module")

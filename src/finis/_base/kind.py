@@ -61,6 +61,10 @@ class Kind(Generic[Spec]):
         if not (isinstance(self.kind, str) and _KIND.fullmatch(self.kind)):
             raise InputError(f"{self.kind!r} is no kind, such as 'ConfigMap'")
 
+    def __hash__(self) -> int:
+        # Every lookup of a key comes here, and a string remembers its hash.
+        return hash(self.kind)
+
     @property
     def group(self) -> str:
         """The API group; empty for the core group."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import quote
 
 from finis._base.errors import InputError
 from finis._base.kind import Kind
+
+_NEEDS_NO_QUOTING = re.compile(r"[a-z0-9][a-z0-9.-]*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,8 @@ def url_path(
 
 
 def _segment(name: str) -> str:
+    if isinstance(name, str) and _NEEDS_NO_QUOTING.fullmatch(name):
+        return name
     # An empty or dotted name would address the whole collection, or what lies above it.
     if not isinstance(name, str) or name in ("", ".", "..") or "/" in name or "%" in name:
         raise InputError(f"{name!r} is no name: it must be text without '/' or '%', and not dots")

@@ -83,8 +83,11 @@ class ChildWriter:
     def _matches(self, existing: Object, manifest: Manifest) -> bool:
         if not covers_metadata(existing["metadata"], manifest["metadata"]):
             return False
-        return self._verified.get(existing.uid) == _body_version(existing) or all(
-            covers(existing.get(key), value, omits_empty=not is_custom(existing.kind))
+        if self._verified.get(existing.uid) == _body_version(existing):
+            return True
+        omits_empty = not is_custom(existing.kind)
+        return all(
+            covers(existing.get(key), value, omits_empty=omits_empty)
             for key, value in manifest.items()
             if key != "metadata"
         )

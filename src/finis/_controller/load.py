@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import importlib.util
 import os
@@ -47,6 +49,8 @@ def load(target: str) -> list[Runnable]:
     if is_file(where) and not Path(where).is_file():
         what = "is a folder" if where and Path(where).is_dir() else "does not exist"
         raise InputError(f"{where!r} {what}: name a Python file, or a module such as pkg.operator")
+    # The command skips the collections at exit, but only those flush a file that this leaves open.
+    atexit.register(gc.unfreeze)
     token = loading.set(True)
     try:
         module = _import_file(Path(where).resolve()) if is_file(where) else _import_module(where)

@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from urllib.parse import urlencode
 
 import aiohttp
@@ -68,6 +69,7 @@ class Transport:
         on_warning: Callable[[str], None] | None = None,
     ) -> None:
         self.server = str(config.server).rstrip("/")
+        self._base, self._prefix = config.server, config.server.raw_path.rstrip("/")
         self.watch_timeout = watch_timeout
         self._timeout = request_timeout or math.inf
         self._limits = aiohttp.ClientTimeout(
@@ -240,8 +242,15 @@ class Transport:
         return session
 
     def _url(self, path: str, params: Mapping[str, str] | None) -> URL:
-        query = f"?{urlencode(params)}" if params else ""
-        return URL(f"{self.server}{path}{query}", encoded=True)
+        # From its parts, which spares each request the parsing of a URL.
+        base, (path, _, query) = self._base, path.partition("?")
+        return URL.build(
+            scheme=base.scheme,
+            authority=base.raw_authority,
+            path=self._prefix + path,
+            query_string=_query(*params.items()) if params else query,
+            encoded=True,
+        )
 
     def _send(
         self,
@@ -305,6 +314,11 @@ class Transport:
                 counter(method, 0)
         via = f" through the proxy {self._proxy.with_user(None)}" if self._proxy else ""
         return Unreachable(f"cannot {what}: {self.server}{via}: {explain(fault, waited)}")
+
+
+@lru_cache(maxsize=32)
+def _query(*params: tuple[str, str]) -> str:
+    return urlencode(params)
 
 
 def _log_warning(text: str) -> None:

@@ -130,16 +130,23 @@ def digest(*parts: object) -> str:
 
 def covers_metadata(live: Manifest, wanted: Manifest) -> bool:
     """`covers` for metadata, whose lists are sets that others may add to."""
-    return all(
-        all(any(covers(have, item) for have in live.get(key) or ()) for item in value)
-        if isinstance(value, list)
-        else covers(live.get(key), value)
-        for key, value in wanted.items()
-    )
+    for key, value in wanted.items():
+        have = live.get(key)
+        # Equality first, since that is the usual case and needs no walk through the values.
+        if have == value:
+            continue
+        if isinstance(value, list):
+            if not all(any(covers(entry, item) for entry in have or ()) for item in value):
+                return False
+        elif not covers(have, value):
+            return False
+    return True
 
 
 def covers(live: Any, wanted: Any, *, omits_empty: bool = False) -> bool:
     """Whether `live` has all that `wanted` says. Defaults and other writers' fields don't count."""
+    if isinstance(wanted, str) and live is not None:
+        return bool(live == wanted)
     if wanted is None:
         return True
     if live is None and not isinstance(wanted, dict):

@@ -1,5 +1,6 @@
 """The command line. Its flags and output are public; these modules are not."""
 
+import gc
 import sys
 
 from finis.cli.table import HELP_FLAGS, overview
@@ -15,4 +16,7 @@ def main() -> int:
 
     from finis.cli.root import run
 
-    return run(args)
+    code = run(args)
+    # The collections at exit would go through all that was imported, for a tenth of a second.
+    gc.freeze()
+    return code
