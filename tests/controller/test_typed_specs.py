@@ -97,7 +97,14 @@ async def test_a_spec_that_does_not_fit_is_named_and_can_be_deleted(rig):
 
 @pytest.mark.parametrize(
     ("kind", "plural"),
-    [("Bucket", "buckets"), ("Policy", "policies"), ("Gateway", "gateways"), ("Box", "boxes")],
+    [
+        ("Bucket", "buckets"),
+        ("Policy", "policies"),
+        ("Gateway", "gateways"),
+        ("Box", "boxes"),
+        ("Redis", "redises"),
+        ("Settings", "settings"),
+    ],
 )
 def test_plurals(kind, plural):
     assert plural_of(finis.Kind(API, kind)) == plural

@@ -16,9 +16,18 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def count(number: int, noun: str, plural: str | None = None) -> str:
+def plural(noun: str) -> str:
+    """The plural that English suggests, of a noun or a kind."""
+    if noun.endswith(("ss", "us", "is", "as", "x", "z", "ch", "sh")):
+        return f"{noun}es"
+    if noun.endswith("s"):
+        return noun
+    return f"{noun[:-1]}ies" if noun.endswith("y") and noun[-2:-1] not in "aeiou" else f"{noun}s"
+
+
+def count(number: int, noun: str) -> str:
     """`1 object`, `1,200 objects`."""
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    return f"{number:,} {noun if number == 1 else plural(noun)}"
 
 
 def some_of(items: Sequence[object], most: int) -> str:

@@ -9,6 +9,7 @@ import msgspec
 from finis._base.errors import InputError
 from finis._base.groups import is_custom
 from finis._base.kind import Crd, Kind
+from finis._base.text import plural
 
 Schema = dict[str, Any]
 
@@ -37,21 +38,14 @@ _CONDITIONS: Schema = {
 
 def plural_of(kind: Kind) -> str:
     """The plural that the kind declares, else the one that English suggests."""
-    if kind.crd and kind.crd.plural:
-        return kind.crd.plural
-    name = kind.kind.lower()
-    if name == "endpoints":
-        return name
-    if name.endswith(("s", "x", "z", "ch", "sh")):
-        return f"{name}es"
-    return f"{name[:-1]}ies" if name.endswith("y") and name[-2:-1] not in "aeiou" else f"{name}s"
+    return (kind.crd and kind.crd.plural) or plural(kind.kind.lower())
 
 
 def crd_for(kind: Kind) -> Schema:
     """The CRD of a custom kind. Without a spec type, any spec is kept."""
     if not is_custom(kind):
         raise InputError(f"{kind} is Kubernetes' own; a custom kind's group is a domain of yours")
-    crd, plural = kind.crd or Crd(), plural_of(kind)
+    crd, resource = kind.crd or Crd(), plural_of(kind)
     spec = _schema_of(kind, kind.spec)
     status = _schema_of(kind, crd.status)
     # What the runtime itself writes.
@@ -66,7 +60,7 @@ def crd_for(kind: Kind) -> Schema:
     elif kind.spec:
         # Defaults inside a spec apply only where there is one.
         spec["default"] = {}
-    names: Schema = {"kind": kind.kind, "plural": plural, "singular": kind.kind.lower()}
+    names: Schema = {"kind": kind.kind, "plural": resource, "singular": kind.kind.lower()}
     for field, values in (("shortNames", crd.short_names), ("categories", crd.categories)):
         if values:
             names[field] = list(values)
@@ -81,7 +75,7 @@ def crd_for(kind: Kind) -> Schema:
     manifest = {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{kind.group}"},
+        "metadata": {"name": f"{resource}.{kind.group}"},
         "spec": {
             "group": kind.group,
             "names": names,

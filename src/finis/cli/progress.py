@@ -41,18 +41,10 @@ def tally(objects: Sequence[Object]) -> str:
     """`3 Buckets, 1 Secret`."""
     kinds = Counter(obj.kind.kind for obj in objects).most_common()
     shown = len(kinds) if len(kinds) <= 5 else 4
-    parts = [count(number, kind, _plural(kind)) for kind, number in kinds[:shown]]
+    parts = [count(number, kind) for kind, number in kinds[:shown]]
     if rest := sum(number for _, number in kinds[shown:]):
         parts.append(f"{rest:,} more")
     return ", ".join(parts)
-
-
-def _plural(kind: str) -> str:
-    if kind.endswith("y") and not kind.endswith(("ay", "ey", "oy")):
-        return f"{kind[:-1]}ies"
-    if kind.endswith(("ss", "us", "x", "ch", "sh")):
-        return f"{kind}es"
-    return kind if kind.endswith("s") else f"{kind}s"
 
 
 class _Progress:
