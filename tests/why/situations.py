@@ -67,6 +67,16 @@ def namespace_with_a_finalizer_that_nobody_releases(s):
 
 
 @situation()
+def object_left_behind_by_a_namespace_that_was_forced_out(s):
+    held = s.held("ledger")
+    emptied = {**s.read(terminate(s)), "spec": {"finalizers": []}}
+    emptied["metadata"].pop("resourceVersion")
+    s.plane.request("PUT", f"{s.path(s.namespace)}/finalize", emptied)
+    s.await_gone(s.namespace)
+    return Expect(held, [("Namespace", None, s.name, None, "namespace-gone", None)])
+
+
+@situation()
 def foreground_deployment_with_one_held_pod(s):
     deployment = s.deployment("front", replicas=2)
     held, other = s.pods(2)

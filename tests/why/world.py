@@ -89,7 +89,10 @@ class World:
         if question.kind in self.forbidden and question.namespace != "shop":
             return Answer(unseen=[Unseen(question.kind.kind, "it is forbidden: User")])
         name = question.name if isinstance(question, Get) else None
-        return Answer([o for o in found if o.kind == question.kind and name in (None, o.name)])
+        found = [o for o in found if o.kind == question.kind and name in (None, o.name)]
+        if question.kind == kinds.Namespace and name and not found:
+            return Answer([Object.from_dict({"metadata": {"name": name}}, kinds.Namespace)])
+        return Answer(found)
 
 
 def causes(diagnosis):

@@ -19,6 +19,7 @@ Cause: TypeAlias = Literal[
     "conversion-webhook",
     "admission-webhook",
     "ownership-cycle",
+    "namespace-gone",
     "not-deleting",
 ]
 

@@ -31,6 +31,7 @@ _LABELS = {
     "conversion-webhook": "its conversion webhook fails",
     "admission-webhook": "rejects the write",
     "ownership-cycle": "is in an ownership cycle",
+    "namespace-gone": "no longer exists",
     "not-deleting": "has not been deleted",
 }
 _STATES: dict[str, tuple[str, Role]] = {
@@ -283,9 +284,7 @@ def _counted(refs: Sequence[Ref], more: str = "") -> str:
     if len(refs) == 1:
         return str(refs[0])
     kinds = {ref.kind for ref in refs}
-    # English plurals of kinds cannot be derived; these endings are the ones that take a bare "s".
-    regular = len(kinds) == 1 and not refs[0].kind.endswith(("s", "x", "y", "h"))
-    return count(len(refs), f"{more}{refs[0].kind if regular else 'object'}")
+    return count(len(refs), f"{more}{refs[0].kind if len(kinds) == 1 else 'object'}")
 
 
 def _lower(sentence: str) -> str:

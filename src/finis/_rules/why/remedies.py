@@ -47,6 +47,14 @@ def delete_and_wait(evidence: Evidence, ref: Ref) -> Remedy:
     return Remedy("Delete it", command, "It goes for good, and so does all that it owns or holds.")
 
 
+def create_namespace(evidence: Evidence, name: str) -> Remedy:
+    return Remedy(
+        "Bring the namespace back",
+        Command(("kubectl", "create", "namespace", name), options=evidence.flags),
+        "Whatever else was left in it can be used again, until you delete the namespace once more.",
+    )
+
+
 def force_delete(evidence: Evidence, pod: Object) -> Remedy:
     options = ("--force", "--grace-period=0", "--wait=false")
     return Remedy(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from finis import kinds, names
 from finis._base.diagnosis import Blocker, FinalizerOwner, awaits_release
-from finis._base.objects import Object
+from finis._base.objects import Object, Ref
 from finis._base.text import duration
 from finis._rules import builtin
 from finis._rules.why import admission, contents, conversion, managers, owner, pods, remedies
@@ -32,6 +32,8 @@ _AFTER_CLAIM = (builtin.VOLUME_RECLAIM, builtin.CSI_RECLAIM, "external-attacher/
 def step(inquiry: Inquiry, obj: Object) -> Step:
     if not obj.deleting:
         return contents.not_reached(inquiry, obj)
+    if (stranded := _stranded(inquiry, obj)).waits:
+        return stranded
     parts: list[Callable[[], Step]] = []
     if is_a(obj, kinds.Pod):
         parts.append(lambda: pods.shutdown(inquiry, obj))
@@ -47,6 +49,19 @@ def applies(finalizer: str, obj: Object) -> bool:
     """Whether Kubernetes releases this finalizer from the metadata of an object of this kind."""
     known = builtin.BUILTIN.get(finalizer)
     return bool(known and known.kind in (None, obj.kind.kind) and finalizer != builtin.NAMESPACE)
+
+
+def _stranded(inquiry: Inquiry, obj: Object) -> Step:
+    """The server refuses every update in a namespace that is gone, so no finalizer can come off."""
+    if not (obj.namespace and obj.finalizers and inquiry.evidence.versions(kinds.Namespace)):
+        return Step()
+    answer = inquiry.peek(Get(kinds.Namespace, None, obj.namespace))
+    if answer.one or answer.unseen:
+        return Step()
+    namespace = Ref("v1", "Namespace", None, obj.namespace)
+    detail = "it was removed before its contents, and until it is back they cannot be changed"
+    remedy = remedies.create_namespace(inquiry.evidence, obj.namespace)
+    return Step((Blocker(namespace, "namespace-gone", detail=detail, remedies=(remedy,)),))
 
 
 def _held(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
