@@ -143,14 +143,15 @@ def test_it_says_what_it_waits_for_and_on_time_out_why(scene):
     assert "\x1b" not in done.stdout + done.stderr
 
 
-def test_ctrl_c_says_what_was_done_and_what_remains(scene, kubeconfig):
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_says_what_was_done_and_what_remains(scene, kubeconfig, ending):
     scene.add(config_map("held", held=True))
     quick = scene.add(config_map("quick"))
     args = ("delete", "cm", "held", "quick", "-n", scene.namespace, "--cascade=background")
     with start_finis(*args, kubeconfig=kubeconfig) as command:
         command.wait_for("waiting for")
         eventually(lambda: scene.now(quick) is None)
-        command.process.send_signal(signal.SIGINT)
+        command.process.send_signal(ending)
         assert command.wait() == 130
     assert "/quick deleted" in command.output
     assert f"/held is still being deleted: finalizer {HOLD}" in command.output

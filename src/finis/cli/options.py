@@ -74,14 +74,26 @@ class Connection(NamedTuple):
         return connect(**{**self._asdict(), "on_warning": warn, **overrides})
 
     def run(self, work: Callable[[Client], Awaitable[T]], **overrides: Any) -> T:
-        """Connect, and run `work`. Ctrl-C cancels it, and then raises `KeyboardInterrupt`."""
+        """Connect, and run `work`. Ctrl-C or SIGTERM cancels it, and raises `KeyboardInterrupt`."""
         import asyncio
+        import signal
 
         async def connected() -> T:
+            task = asyncio.current_task()
+            assert task
+            # What a CI job's time limit sends. It deserves the report that Ctrl-C gets.
+            soon = task.get_loop().call_soon_threadsafe
+            signal.signal(signal.SIGTERM, lambda *_: soon(task.cancel))
             async with self.open(**overrides) as kube:
                 return await work(kube)
 
-        return asyncio.run(connected())
+        before = signal.getsignal(signal.SIGTERM)
+        try:
+            return asyncio.run(connected())
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
+        finally:
+            signal.signal(signal.SIGTERM, before)
 
 
 def _short_value(value: str) -> str:

@@ -79,13 +79,15 @@ def confirm(question: str, *, yes: bool) -> None:
         raise Refused("nothing was changed: there is no terminal to ask on; --yes gives consent")
     import signal
 
-    # asyncio's handler would only note Ctrl-C, and leave this read waiting.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The event loop's handlers would only note a signal, and leave this read waiting.
+    ending = (signal.SIGINT, signal.SIGTERM)
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in ending}
     try:
         click.echo(f"{printable(question)} [y/N] ", nl=False, err=True)
         answer = sys.stdin.readline()
     finally:
-        signal.signal(signal.SIGINT, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     if answer.strip().lower() not in ("y", "yes"):
         raise Refused("nothing was changed: the answer was not yes")
 
