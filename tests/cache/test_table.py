@@ -74,3 +74,17 @@ def test_a_table_that_is_scanned_stays_decoded(thousand):
     for number in range(300):
         thousand.put((None, f"m{number}"), thing(f"m{number}"))
     assert decoded(thousand) == 1300
+
+
+def test_an_indexer_that_fails_does_so_for_its_reader_and_only_while_the_object_is_there():
+    def strict(obj):
+        return [obj.labels["x"]]
+
+    table = Table()
+    table.put((None, "a"), thing("a", "x"))
+    assert list(table.filed(strict, "")) == [(None, "a")]
+    table.put((None, "b"), thing("b"))
+    with pytest.raises(KeyError):
+        table.filed(strict, "")
+    table.put((None, "b"), thing("b", "x"))
+    assert sorted(table.filed(strict, "")) == [(None, "a"), (None, "b")]

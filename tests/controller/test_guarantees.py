@@ -126,10 +126,12 @@ async def test_guarantee_2_only_done_lets_go(rig, ending, reason, text):
     async def cleanup(obj, ctx):
         return finis.DONE if mended else await ending()
 
+    timeouts = metrics.TIMEOUTS.values["test",]
     async with rig.running(controller(None, cleanup, timeout=0.5)):
         widget = await rig.held(await rig.make())
         await rig.kube.delete(widget)
         assert (await rig.says(widget, reason, text)).finalizers == (FINALIZER,)
+        assert (metrics.TIMEOUTS.values["test",] > timeouts) == ("took longer" in text)
         mended = True
         await rig.poke(widget)
         await rig.gone(widget)

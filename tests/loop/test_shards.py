@@ -44,6 +44,12 @@ def test_a_child_is_cached_by_its_parents_shard_whatever_the_parents_scope():
             assert Keep(shard, {}.get, {}.get)(child)
 
 
+def test_an_object_whose_belongs_to_fails_is_kept(caplog):
+    obj = finis.Object.from_dict(config_map("odd"))
+    assert Keep(Shard(0, 2), lambda obj: obj.labels["owner"], lambda kind: True)(obj)
+    assert "cannot tell which shard ConfigMap odd belongs to" in caplog.text
+
+
 async def test_a_loop_says_what_its_shards_divide(kube):
     names = {f"object-{n}" for n in range(12)}
     for name in names:

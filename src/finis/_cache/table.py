@@ -58,8 +58,13 @@ class Table:
         else:
             self._rows[name], self._kind = obj, obj.kind
             self._touch(name)
-        for indexer, index in self._indexes.items():
-            index.move(name, set(indexer(old) if old else ()), set(indexer(obj) if obj else ()))
+        for indexer, index in tuple(self._indexes.items()):
+            try:
+                index.move(name, set(indexer(old) if old else ()), set(indexer(obj) if obj else ()))
+            except Exception:
+                # The watch is shared, and must go on. Whoever reads the index next builds it anew
+                # and gets the error, rather than an answer that leaves this object out.
+                del self._indexes[indexer]
 
     def stay_decoded(self) -> None:
         """For a reader that goes through all objects, and would decode them all each time."""

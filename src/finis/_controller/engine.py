@@ -49,7 +49,7 @@ class Engine:
             lambda name, obj: (needed := self.cleanups[name].needed) is None or needed(obj),
         )
         self.related = Related(self._wake)
-        self.invoker = Invoker(controller.timeout, self._wake)
+        self.invoker = Invoker(self.name, controller.timeout, self._wake)
         self.holds = Holds(self)
         # UIDs seen with the finalizer `orphan`, which is gone again within milliseconds.
         self.orphaning: set[str] = set()

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from finis._base import metrics
 from finis._base.errors import Error
 from finis._base.objects import Object
 from finis._controller.context import Context
@@ -24,7 +25,8 @@ Handler = Callable[[Object, Context], Any]
 
 
 class Invoker:
-    def __init__(self, timeout: float | None, wake: Callable[[Key], None]) -> None:
+    def __init__(self, name: str, timeout: float | None, wake: Callable[[Key], None]) -> None:
+        self._name = name
         self._timeout = timeout
         self._wake = wake
         self._threads: dict[Key, threading.Thread] = {}
@@ -50,6 +52,7 @@ class Invoker:
                         result = await result
         except (Exception, BaseExceptionGroup, Interrupt) as error:
             if isinstance(error, TimeoutError) and limit.expired():
+                metrics.TIMEOUTS.add(self._name)
                 raise Error(f"the handler took longer than {self._timeout:g}s") from None
             if ctx._interrupt is None:
                 # The author's own TaskGroup wraps what a Context method raised in one of its tasks.

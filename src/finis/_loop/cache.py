@@ -71,7 +71,7 @@ class Cache(Generic[Spec]):
         """Objects for which `indexer(obj)` includes `value`, in order of name.
 
         The index is built on first use and then kept current, so pass the same function each time.
-        It must not raise, and should read metadata alone: a body that it reads stays decoded.
+        It should read metadata alone. While it fails on any object, `by` raises its error.
         """
         return [view(obj, self._kind) for obj in self._store().by(indexer, value)]
 

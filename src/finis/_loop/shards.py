@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -10,6 +11,8 @@ from typing import NamedTuple
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._loop.loop import Key
+
+_log = logging.getLogger("finis")
 
 
 class Shard(NamedTuple):
@@ -34,11 +37,16 @@ class Keep:
     is_namespaced: Callable[[Kind], bool | None]
 
     def __call__(self, obj: Object) -> bool:
-        key = self.belongs_to(obj)
+        try:
+            key = self.belongs_to(obj)
+        except Exception:
+            # The watch must go on, and to cache too much costs only memory.
+            _log.exception("cannot tell which shard %s belongs to, so it is kept", obj)
+            return True
         if key is None:
             return True
         namespaced = key.namespace is not None and self.is_namespaced(key.kind)
         if namespaced is None:
-            # Either shard could be the right one. To cache too much costs only memory.
+            # Either shard could be the right one.
             return self.shard.has(key.namespace, key.name) or self.shard.has(None, key.name)
         return self.shard.has(key.namespace if namespaced else None, key.name)
