@@ -105,16 +105,14 @@ class Faults:
 
     async def _restart_api_server(self, slot: Slot, length: float) -> bool:
         async with self._plane_lock:
-            # A server that is starting leaves custom kinds out of discovery, and the namespace
-            # controller then removes a namespace with such objects still in it, for nobody to
-            # change again. So it is kept away until the server is ready, as a load balancer would.
-            manager = self._plane._running["kube-controller-manager"]
-            manager.send_signal(signal.SIGSTOP)
-            try:
-                await asyncio.to_thread(self._plane.restart_api_server)
-                await asyncio.sleep(_DISCOVERY_SECONDS)
-            finally:
-                manager.send_signal(signal.SIGCONT)
+            # The controller manager is stopped until the server is ready, and then starts afresh.
+            # Left to run, it has two faults of its own. It removes a namespace whose custom
+            # objects a starting server does not list yet. And its garbage collector misses an
+            # owner that a namesake replaced while its watch was down, so the children stay.
+            self._plane._running["kube-controller-manager"].send_signal(signal.SIGSTOP)
+            await asyncio.to_thread(self._plane.restart_api_server)
+            await asyncio.sleep(_DISCOVERY_SECONDS)
+            await asyncio.to_thread(self._plane.restart_controller_manager)
         return True
 
     def _some_watches(self, length: float) -> dict:
