@@ -229,6 +229,26 @@ async def test_a_namesake_waits_until_the_watch_has_shown_how_its_predecessor_we
     assert order[:2] == [("remove", old.uid), ("make", new.uid)]
 
 
+async def test_an_overtaken_object_is_cleaned_up_on_the_way_out_though_its_pass_hangs(rig):
+    """Found by seed 1 of the campaign: SIGTERM came while a pass waited for the API server."""
+    removed = []
+
+    async def reconcile(obj, ctx):
+        ctx.status["made"] = True
+
+    async def cleanup(obj, ctx):
+        removed.append(obj.uid)
+        return finis.DONE
+
+    with rig.proxy.pause(subresource="status") as status_write:
+        async with rig.running(controller(reconcile, cleanup), lease="lock"):
+            widget = await rig.held(await rig.make())
+            await until(lambda: status_write.hits)
+            engine_of(rig)._own_changed(Change("DELETED", widget, widget))
+            assert not removed
+    assert removed == [widget.uid]
+
+
 async def test_a_holder_that_goes_during_its_pass_leaves_no_hold(rig):
     gate = Gate()
     gate.open.set()

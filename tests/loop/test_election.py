@@ -117,6 +117,31 @@ async def test_a_standby_with_a_stalled_watch_does_not_act_on_what_it_last_saw(
     assert seen[0] == [new.uid]
 
 
+async def test_a_standby_whose_watch_lags_never_sees_what_came_and_went_before_its_time(
+    replicas, kube, proxy
+):
+    """Found by seed 1 of the campaign: it made the resource of an object that was long gone."""
+    await kube.create(config_map("first", load="on"))
+    foreign_lease(replicas, timedelta(), duration=3600)
+    passes = []
+
+    async def handle(key, ctx):
+        passes.append(key.name)
+
+    async with finis.connect(proxy.kubeconfig) as standby:
+        loop = finis.Loop("late", [ConfigMap], handle, selector="load")
+        async with serving(standby, loop, lease="lock"):
+            with proxy.hold_watches(resource="configmaps"):
+                await until(lambda: proxy.count(verb="watch", resource="configmaps"))
+                await kube.delete(await kube.create(config_map("fleeting", load="on")))
+                released = {"spec": {"holderIdentity": ""}}
+                replicas.plane.request("PATCH", f"{replicas.leases}/lock", released)
+                await until(lambda: passes)
+            await kube.create(config_map("last", load="on"))
+            await until(lambda: "last" in passes)
+    assert passes == ["first", "last"]
+
+
 async def test_a_leader_outlasts_lost_replies_and_edits_but_not_a_usurper(replicas, proxy):
     async def handle(key, ctx):
         pass

@@ -41,7 +41,7 @@ class Informer:
         self.listeners: list[Listener] = []
         # None until the kind has been listed, and again while it is not served.
         self.resource: Resource | None = None
-        # Set once the store holds a list, and never cleared: a relist replaces it in one step.
+        # Set once the store holds a list. A relist leaves it set, and replaces all in one step.
         self.listed = asyncio.Event()
         # Set once the kind has been listed or is known not to be served.
         self.answered = asyncio.Event()

@@ -28,9 +28,7 @@ class Informers:
         informer = informers.get(source)
         if informer is None:
             informer = informers[source] = Informer(self._api, source)
-            # A fresh context: the watch outlives the pass that happened to ask for it.
-            task = self._tasks.create_task(informer.run(), context=contextvars.Context())
-            self._running[informer] = task
+            self._start(informer)
         informer.listeners.append(listener)
         return informer
 
@@ -39,6 +37,14 @@ class Informers:
         if not informer.listeners:
             del self._by_kind[informer.source.kind][informer.source]
             self._running.pop(informer).cancel()
+
+    def start_over(self) -> None:
+        """Drop every watch, with the events that it has yet to bring, and list again."""
+        for informer, task in list(self._running.items()):
+            task.cancel()
+            informer.listed.clear()
+            informer.answered.clear()
+            self._start(informer)
 
     def wrote(self, obj: Object) -> None:
         for informer in self._of(obj.kind):
@@ -61,6 +67,11 @@ class Informers:
                 self.removed(cached)
         if fresh:
             self.wrote(fresh)
+
+    def _start(self, informer: Informer) -> None:
+        # A fresh context: the watch outlives the pass that happened to ask for it.
+        context = contextvars.Context()
+        self._running[informer] = self._tasks.create_task(informer.run(), context=context)
 
     def _of(self, kind: Kind) -> list[Informer]:
         informers = self._by_kind.get(kind)

@@ -158,6 +158,9 @@ class Engine:
             self._forget(waiting.pop(0).obj)
             if not waiting:
                 del self._overtaken[key]
+                ctx._runner.owed.discard(key)
+                if ctx._runner.stopping:
+                    return None
         obj = ctx.cache(key.kind).get(key.name, namespace=key.namespace)
         if obj is None:
             self.related.keep_only(key, set())
@@ -184,6 +187,7 @@ class Engine:
             # The DELETE overtook the finalizer (kubernetes/kubernetes#77988).
             _log.warning("%s: deleted in spite of its finalizer; cleaning up all the same", obj)
             self._overtaken.setdefault(Key.of(obj), []).append(Overtaken(obj))
+            self.ctx._runner.owed.add(Key.of(obj))
             return True
         if held and change.listed:
             # Someone may have released it on purpose, to keep what it stood for.

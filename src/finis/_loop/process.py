@@ -11,7 +11,6 @@ from finis._loop.election import Election
 from finis._loop.lease import clock
 from finis._loop.loop import Loop
 from finis._loop.runtime import GRACE, Runtime, Settings
-from finis._loop.takeover import Takeover
 from finis._loop.watchdog import Watchdog
 
 
@@ -27,7 +26,7 @@ async def operate(
                 from finis._loop.server import listening
 
                 await stack.enter_async_context(listening(runtime, loops))
-            # Before the caches fill: those that fill under the Lease need no second look.
+            # Before the caches fill: those that fill under the Lease need no second list.
             won = (
                 await stack.enter_async_context(_campaign(election, runtime)) if election else None
             )
@@ -36,7 +35,9 @@ async def operate(
                 runtime.start(loop)
             if won and not won.is_set():
                 await won.wait()
-                runtime.takeover = Takeover(runtime.api, runtime.informers)
+                # A watch that lags would show objects that the last leader has since cleaned up,
+                # and a pass would make their resources again, or clean up after a namesake.
+                runtime.informers.start_over()
             runtime.active.set()
             await asyncio.Event().wait()
     except BaseExceptionGroup as group:

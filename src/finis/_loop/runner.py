@@ -8,7 +8,7 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Iterable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING
 
 from finis._base import metrics
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("finis")
 # Forgetting an echo that is still to come costs one idle pass, no more.
 _ECHOES_REMEMBERED = 1024
+_LAST_PASS_SECONDS = 3
 
 
 class Runner:
@@ -35,6 +36,8 @@ class Runner:
         self.loop = loop
         self.queue = Queue(loop.name)
         self.passes: dict[Key, Pass] = {}
+        # Keys with work that no other process knows of. They get one more pass on the way out.
+        self.owed: set[Key] = set()
         self.subscriptions = Subscriptions(self)
         self.context = LoopContext(self, runtime.client_for(loop.field_manager or loop.name))
         # True once the caches are current and their changes wake keys.
@@ -78,6 +81,7 @@ class Runner:
                 if self.passes:
                     await asyncio.wait([work], timeout=self._grace)
                 work.cancel()
+            await self._last_passes()
 
     def stop(self, grace: float) -> None:
         if not self._stopping.is_set():
@@ -86,6 +90,10 @@ class Runner:
             self.queue.close()
             if self._starting:
                 self._starting.reschedule(0)
+
+    @property
+    def stopping(self) -> bool:
+        return self._stopping.is_set()
 
     def unready(self) -> list[str]:
         reasons = []
@@ -134,10 +142,6 @@ class Runner:
         for watch in self._watches:
             if cache := self.subscriptions.find(watch):
                 await cache.wait()
-        if takeover := self.runtime.takeover:
-            async with asyncio.TaskGroup() as checks:
-                for informer in self.subscriptions.informers():
-                    checks.create_task(takeover.catch_up(informer))
         # Not before: on a standby, the keys of objects long gone would pile up.
         self.subscriptions.open()
         self.synced = True
@@ -147,26 +151,39 @@ class Runner:
                 workers.create_task(self._worker())
 
     async def _worker(self) -> None:
-        name, election, task = self.loop.name, self.runtime.election, asyncio.current_task()
+        election = self.runtime.election
         while key := await self.queue.take():
             if election and not election.leading:
                 return
-            running = self.passes[key] = Pass(name, key, self.runtime, task)
-            token = current_pass.set(running)
             try:
-                result, after = await self._attempt(key)
+                await self._pass(key)
             finally:
-                current_pass.reset(token)
-                del self.passes[key]
                 self.queue.done(key)
-            metrics.PASSES.add(name, result)
-            metrics.PASS_TIME.observe(time.monotonic() - running.began, name)
-            self._settle(running)
-            if after is not None:
-                metrics.RETRIES.add(name, name)
-                self.enqueue(key, after)
             # A pass that never waits would otherwise keep the watches from being read.
             await asyncio.sleep(0)
+
+    async def _last_passes(self) -> None:
+        if self._grace:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_PASS_SECONDS), asyncio.TaskGroup() as passes:
+                    for key in self.owed:
+                        passes.create_task(self._pass(key))
+
+    async def _pass(self, key: Key) -> None:
+        name = self.loop.name
+        running = self.passes[key] = Pass(name, key, self.runtime, asyncio.current_task())
+        token = current_pass.set(running)
+        try:
+            result, after = await self._attempt(key)
+        finally:
+            current_pass.reset(token)
+            del self.passes[key]
+        metrics.PASSES.add(name, result)
+        metrics.PASS_TIME.observe(time.monotonic() - running.began, name)
+        self._settle(running)
+        if after is not None:
+            metrics.RETRIES.add(name, name)
+            self.enqueue(key, after)
 
     async def _attempt(self, key: Key) -> tuple[str, float | None]:
         """One pass. Returns its result, and the seconds after which the next is due, if one is."""

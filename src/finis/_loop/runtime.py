@@ -17,7 +17,6 @@ from finis._loop.election import Election
 from finis._loop.loop import Loop
 from finis._loop.runner import Runner
 from finis._loop.shards import Shard
-from finis._loop.takeover import Takeover
 from finis._loop.writes import Pass, Writes, current_pass
 
 # How long running passes get to end when their loop stops.
@@ -50,7 +49,6 @@ class Runtime:
         self.runners: dict[str, Runner] = {}
         # Set once this process may act. Caches fill before that.
         self.active = asyncio.Event()
-        self.takeover: Takeover | None = None
         self._namespace = settings.namespace or kube.namespace
         self._writes = Writes(self.informers, self.fence)
         self._closing = False

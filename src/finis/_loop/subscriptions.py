@@ -32,9 +32,6 @@ class Subscriptions:
         # `to_keys` may read any of the Loop's caches, so changes are ignored until all are ready.
         self._open = False
 
-    def informers(self) -> list[Informer]:
-        return [found.informer for found in self._by_watch.values()]
-
     def find(self, watched: Kind | Watch) -> Cache | None:
         if isinstance(watched, Watch):
             found = self._by_watch.get(watched)

@@ -131,7 +131,7 @@ def _run(
 async def _pass(
     controller: Controller, handler: Handler, world: MemoryWorld, cleanup: str | None
 ) -> tuple[Staged, Exception | Pause | None]:
-    invoker = Invoker(controller.timeout, lambda _: None)
+    invoker = Invoker(controller.name, controller.timeout, lambda _: None)
     for _ in range(_MOST_RUNS):
         ctx = Context(controller, world.obj, world, cleanup=cleanup is not None)
         try:
