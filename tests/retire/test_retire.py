@@ -141,6 +141,19 @@ def test_a_controller_that_runs_without_a_lease_is_noticed(vaults, proxy):
     assert "is the controller still running" in retiring.output
 
 
+def test_a_namespace_does_not_pass_for_a_limit_on_a_cluster_scoped_kind(
+    kubeconfig, namespace, tmp_path
+):
+    operator = tmp_path / "roles.py"
+    operator.write_text(
+        "import finis\n"
+        "cleanup = finis.Finalizer('roles.example.com/remove', lambda obj, ctx: finis.DONE)\n"
+        "roles = finis.Controller('roles', finis.kinds.ClusterRole, finalizers=[cleanup])\n"
+    )
+    done = run_finis("retire", operator, "-n", namespace, "--yes", kubeconfig=kubeconfig)
+    assert (done.returncode, "-n would not limit" in done.stderr) == (2, True)
+
+
 def test_a_loop_in_the_file_is_named_as_not_covered(kubeconfig, namespace):
     example = ROOT / "examples" / "release.py"
     done = run_finis("retire", example, "-n", namespace, kubeconfig=kubeconfig)

@@ -101,6 +101,21 @@ async def test_a_namesake_made_while_the_patch_travels_is_untouched(scene, proxy
     assert scene.held("a") == [OLD]
 
 
+async def test_what_changes_while_the_patch_travels_is_judged_again(scene, proxy, journal):
+    for name in ("deleting", "relabelled", "annotated"):
+        scene.add(name, OLD, labels={"app": "a"})
+    sweep = Sweep(finalizers=[OLD], kinds=[ConfigMap], selector="app=a")
+    async with finis.connect(proxy.kubeconfig) as kube, asyncio.TaskGroup() as tasks:
+        with proxy.pause(verb="patch", times=3) as held:
+            sweeping = tasks.create_task(carry_out(kube, await plan(kube, sweep), journal=journal))
+            await until(lambda: held.hits == 3)
+            scene.delete("deleting")
+            for name, field in (("relabelled", "labels"), ("annotated", "annotations")):
+                scene.plane.request("PATCH", scene.path(name), {"metadata": {field: {"app": "b"}}})
+    assert scene.all_held() == {"deleting": [OLD], "relabelled": [OLD], "annotated": []}
+    assert [ref.name for ref in sweeping.result().failed] == ["deleting"]
+
+
 async def test_no_change_is_sent_before_its_entry_is_synced(scene, proxy, journal, monkeypatch):
     scene.add_many(100, OLD)
     durable, syncs, early, real = set(), [], [], os.fsync

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from finis._base.errors import Blocked, Error, Forbidden, NotServed
+from finis._base.errors import Blocked, Error, Forbidden, NotServed, Refused
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._client.client import Client
@@ -38,6 +38,7 @@ class Retirement:
         self._abandon = abandon
 
     async def prepare(self) -> None:
+        await self._require_limited()
         self._held = await self._find_held()
         ours: dict[str, set[str]] = {}
         for removals in self._held.values():
@@ -55,12 +56,12 @@ class Retirement:
         rest = [each for each in own.removals if each.object.uid not in ending]
         self._own = replace(own, removals=rest)
         self.plan = Plan(
-            rule,
-            [*rest, *holds.removals],
-            list({obj.uid: obj for obj in (*own.cascades, *holds.cascades)}.values()),
-            sorted({*own.unseen, *holds.unseen}),
-            [*own.warnings, *holds.warnings],
-            own.irreversible | holds.irreversible,
+            sweep=rule,
+            removals=[*rest, *holds.removals],
+            cascades=list({obj.uid: obj for obj in (*own.cascades, *holds.cascades)}.values()),
+            unseen=sorted({*own.unseen, *holds.unseen}),
+            warnings=[*own.warnings, *holds.warnings],
+            irreversible=own.irreversible | holds.irreversible,
         )
 
     async def carry_out(
@@ -148,6 +149,15 @@ class Retirement:
                 except Blocked:  # Its record is damaged, so it may hold anything.
                     return lambda obj: True
         return lambda obj: obj.uid in uids or (partial and obj.namespace is None)
+
+    async def _require_limited(self) -> None:
+        for kind in await self._served(each.kind for each in self._controllers):
+            resource = await self._kube.resource(kind)
+            if self._namespace and not resource.namespaced:
+                raise Refused(
+                    f"{resource.name} are in no namespace, so -n would not limit this: drop it, "
+                    "or name another controller as FILE.py:NAME"
+                )
 
     async def _plan(self, rule: Sweep) -> Plan:
         made = await sweep.plan(

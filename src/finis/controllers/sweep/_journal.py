@@ -153,7 +153,7 @@ def _parse(line: str, where: str) -> _Entry | None:
     header = None
     try:
         header = msgspec.json.decode(line, type=_Header)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         if line.startswith(_START[: len(line)]):
             # Any other fault may hide a change that was made, and must not pass with a warning.
             outside_strings = _STRING.sub("", line)

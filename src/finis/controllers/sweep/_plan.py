@@ -36,7 +36,7 @@ class Removal(NamedTuple):
         return bool(self.object.deleting) and set(self.object.finalizers) <= set(self.finalizers)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """What `carry_out` would do. `cascades` are the dependents of the objects that vanish.
 
@@ -102,7 +102,15 @@ async def plan(
         for obj, _ in removals
         if obj.deleting or obj.uid in doomed or obj.namespace in ending
     )
-    return Plan(sweep, removals, cascades, unseen, warnings, irreversible, scanned)
+    return Plan(
+        sweep=sweep,
+        removals=removals,
+        cascades=cascades,
+        unseen=unseen,
+        warnings=warnings,
+        irreversible=irreversible,
+        _scanned=scanned,
+    )
 
 
 async def carry_out(
@@ -131,12 +139,7 @@ async def carry_out(
             obj = await bodies.take(planned) or await remover.read(planned)
             if obj is None:
                 return ()
-            if obj.deleting and obj.uid not in plan.irreversible and {*names} & {*obj.finalizers}:
-                raise finis.Refused(
-                    "its deletion began after the plan was made, so the removal could not be "
-                    "undone: run the command again"
-                )
-            return await remover.remove(obj, names)
+            return await remover.remove(obj, names, undoable=obj.uid not in plan.irreversible)
 
         # Live objects first: what vanishes may start their deletion.
         for deleting in (False, True):

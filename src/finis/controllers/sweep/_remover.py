@@ -9,6 +9,8 @@ from finis.controllers.sweep._batch import Batched
 from finis.controllers.sweep._journal import Journal, is_secret
 from finis.controllers.sweep._rule import Sweep, read_in_use, spare, stale
 
+_ATTEMPTS = 10
+
 
 class Remover:
     def __init__(self, kube: finis.Client, sweep: Sweep, journal: Journal | None) -> None:
@@ -29,19 +31,48 @@ class Remover:
             return None
         return fresh if fresh.uid == obj.uid else None
 
-    async def remove(self, obj: finis.Object, allowed: Sequence[str]) -> tuple[str, ...]:
-        """Take off those of `allowed` that are still stale. Without a journal, only name them."""
+    async def remove(
+        self, obj: finis.Object, allowed: Sequence[str], *, undoable: bool = False
+    ) -> tuple[str, ...]:
+        """Take off those of `allowed` that are still stale. Without a journal, only name them.
+
+        With `undoable`, an object that is being deleted is refused.
+        """
+        recorded: tuple[str, ...] = ()
+        for _ in range(_ATTEMPTS):
+            names = await self._due(obj, allowed, undoable)
+            if not names or self._journal is None:
+                return names
+            if names != recorded and self._recorded.get(obj.uid) != (obj.resource_version, names):
+                await self._journal.record(obj, names)
+                self._recorded[obj.uid] = (obj.resource_version, names)
+            recorded = names
+            try:
+                # Only from the state that was checked: since then it may have left the selector,
+                # or begun to be deleted.
+                await self._kube.remove_finalizer(obj, *names, if_unchanged=True)
+            except finis.Conflict:
+                if (fresh := await self.read(obj)) is None:
+                    self.forget(obj)
+                    return ()
+                obj = fresh
+            else:
+                self.forget(obj)
+                await self._kube.event(obj, "FinalizerSwept", f"Removed {', '.join(names)}")
+                return names
+        raise finis.Error(f"{obj} changed each time before its finalizers could be removed")
+
+    async def _due(
+        self, obj: finis.Object, allowed: Sequence[str], undoable: bool
+    ) -> tuple[str, ...]:
+        if undoable and obj.deleting and {*allowed} & {*obj.finalizers}:
+            raise finis.Refused(
+                "its deletion began after the plan was made, so the removal could not be "
+                "undone: run the command again"
+            )
         names = tuple(name for name in stale(self._sweep, obj) if name in allowed)
         if names and self._sweep.in_use:
-            names = spare(self._sweep, names, await self._read_in_use())
-        if not names or self._journal is None:
-            return names
-        if self._recorded.get(obj.uid) != (obj.resource_version, names):
-            await self._journal.record(obj, names)
-            self._recorded[obj.uid] = (obj.resource_version, names)
-        await self._kube.remove_finalizer(obj, *names)
-        self.forget(obj)
-        await self._kube.event(obj, "FinalizerSwept", f"Removed {', '.join(names)}")
+            return spare(self._sweep, names, await self._read_in_use())
         return names
 
     def forget(self, obj: finis.Object) -> None:
