@@ -157,6 +157,30 @@ def test_a_failing_child_holds_the_parent_but_not_the_others(scene, proxy):
         eventually(lambda: scene.held("db") is None)
 
 
+def test_a_rule_that_succeeds_leaves_the_reason_of_one_that_fails(scene, proxy, kubeconfig):
+    second = ("cm", "--child", "secrets", "--finalizer", OTHER, "--parent-finalizer", "a.test/b")
+    with release(scene, proxy.kubeconfig, *RULE):
+        parent = held_parent(scene, "db")
+        secret(scene, "a", DRAIN, owner=parent)
+        scene.set("db", RELEASE_FINALIZER, "a.test/b")
+        with proxy.fail(403, times=None, verb="patch", name="a"):
+            scene.delete("db")
+            eventually(lambda: get(scene.plane, scene.path("db"))["metadata"].get("annotations"))
+            with proxy.cut(), release(scene, kubeconfig, *second):
+                eventually(lambda: scene.held("db") == [RELEASE_FINALIZER])
+                assert get(scene.plane, scene.path("db"))["metadata"].get("annotations")
+
+
+def test_a_pod_with_another_owner_is_not_force_deleted(scene, kubeconfig):
+    with release(scene, kubeconfig, *FORCE):
+        parent, other = held_parent(scene, "db"), held_parent(scene, "other")
+        owners = [*owned_by(parent), *owned_by(other, controller=True)]
+        scene.add("shared", plural="pods", body=BOUND, ownerReferences=owners)
+        scene.delete("db")
+        eventually(lambda: scene.held("db") is None)
+    assert "deletionTimestamp" not in get(scene.plane, scene.path("shared", "pods"))["metadata"]
+
+
 def test_a_labelled_child_may_be_controlled_by_a_descendant_but_not_a_stranger(scene, kubeconfig):
     with release(scene, kubeconfig, *FORCE):
         parent = held_parent(scene, "db")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import logging
 import os
@@ -24,7 +25,11 @@ _PAUSE_SECONDS = 0.1
 
 def loop(release: Release, *, name: str = "finis-release") -> finis.Loop:
     """A `Loop` that carries out `release`, and caches metadata only."""
-    parents = _Parents(release, finis.names.REASON_ANNOTATION + name, _own_namespace())
+    annotation = finis.names.REASON_ANNOTATION + name
+    if release.parent_finalizer != finis.names.RELEASE_FINALIZER:
+        # Two processes with a rule each would otherwise clear each other's reason without end.
+        annotation += "-" + hashlib.sha256(release.parent_finalizer.encode()).hexdigest()[:8]
+    parents = _Parents(release, annotation, _own_namespace())
     return finis.Loop(
         name,
         [release.parent],

@@ -80,6 +80,9 @@ def is_to_be_deleted(release: Release, parent: finis.Object, child: finis.Object
     """Whether to force-delete a child that was read after its parent."""
     if child.kind not in release.force_delete or is_orphaning(parent) or not owns(parent, child):
         return False
+    if len(child.owners) > 1:
+        # The garbage collector spares it for as long as its other owner lives.
+        return False
     return not child.deleting or bool(child["metadata"].get("deletionGracePeriodSeconds"))
 
 
