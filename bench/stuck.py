@@ -102,7 +102,7 @@ def main():
     kinds, each = arguments.kinds, arguments.objects // arguments.kinds
     with contextlib.ExitStack() as stack:
         if arguments.plane:
-            plane = ControlPlane.attach(arguments.plane)
+            plane = ControlPlane._attach(arguments.plane)
         else:
             plane = stack.enter_context(ControlPlane())
         head = {"apiVersion": Namespace.api_version, "kind": Namespace.kind}

@@ -232,6 +232,7 @@ def test_handing_back(rig, kubeconfig):
     eventually(lambda: len(rig.finalizers(parent)) == 2)
     rig.stop()
     rig.delete(busy)
+    assert "No controller object has" in hand_back("-n", "elsewhere").stdout
     assert "would be handed back" in hand_back("--dry-run").stdout
     assert rig.finalizers(plain) == [METACONTROLLER_HOLD]
 

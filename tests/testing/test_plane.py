@@ -116,7 +116,7 @@ def test_kill_9_of_the_parent_leaves_no_process_and_no_folder(tmp_path):
     script = """
 import os, time
 from finis.testing import ControlPlane
-plane = ControlPlane().start()
+plane = ControlPlane().__enter__()
 if os.fork():
     print("up")
 time.sleep(600)
@@ -133,23 +133,25 @@ time.sleep(600)
 def test_a_server_that_fails_is_named_with_its_log_and_leaves_nothing(tmp_path):
     plane = ControlPlane(directory=tmp_path / "plane", api_server_flags=["--no-such-flag"])
     with pytest.raises(PlaneError, match=r"(?s)kube-apiserver exited.*no-such-flag"):
-        plane.start()
+        plane.__enter__()
     assert not processes_in(tmp_path)
 
 
 def test_a_folder_in_use_is_left_alone(tmp_path):
     (tmp_path / "kubeconfig").write_text("mine")
     with pytest.raises(PlaneError, match="not empty"):
-        ControlPlane(directory=tmp_path).start()
+        ControlPlane(directory=tmp_path).__enter__()
     assert (tmp_path / "kubeconfig").read_text() == "mine"
 
 
 def test_plane_up_and_down(tmp_path):
-    (tmp_path / "notes").write_text("mine")
+    (tmp_path / "finis-plane").mkdir()
+    assert "is not from `finis plane up`" in run_finis("plane", "up", tmp_path).stderr
+    (tmp_path / "finis-plane").rename(tmp_path / "notes")
     try:
         up = run_finis("plane", "up", tmp_path)
         assert up.returncode == 0, up.stderr
-        plane = ControlPlane.attach(Path(up.stdout.strip()).parent)
+        plane = ControlPlane._attach(Path(up.stdout.strip()).parent)
         assert "kube-system" in plane.kubectl("get", "namespaces")
         again = run_finis("plane", "up", tmp_path)
         assert (again.stdout, "already runs" in again.stderr) == (up.stdout, True)
@@ -221,4 +223,4 @@ def test_a_platform_without_a_build_is_told_what_to_do(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("FINIS_PLANE_BIN", raising=False)
     with pytest.raises(PlaneError, match=r"no build.*FINIS_PLANE_BIN.*--finis-kubeconfig"):
-        ControlPlane().start()
+        ControlPlane().__enter__()

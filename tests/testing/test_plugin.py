@@ -80,4 +80,4 @@ def test_a_lifespan_that_fails_is_raised_before_the_block(kubeconfig, namespace)
 
 def test_attach_says_that_nothing_runs(tmp_path):
     with pytest.raises(finis.testing.PlaneError, match="finis plane up"):
-        ControlPlane.attach(tmp_path)
+        ControlPlane._attach(tmp_path)

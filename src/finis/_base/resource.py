@@ -66,4 +66,7 @@ def _segment(name: str) -> str:
     # An empty or dotted name would address the whole collection, or what lies above it.
     if not isinstance(name, str) or name in ("", ".", "..") or "/" in name or "%" in name:
         raise InputError(f"{name!r} is no name: it must be text without '/' or '%', and not dots")
-    return quote(name, safe="")
+    try:
+        return quote(name, safe="")
+    except UnicodeEncodeError:
+        raise InputError(f"{name!r} is no name: it is not UTF-8") from None

@@ -13,7 +13,7 @@ from finis._base.errors import InputError
 from finis._base.kind import Kind, Spec
 from finis._base.objects import Object
 from finis._base.selectors import Selector, SelectorLike
-from finis._rules.builtin import is_builtin
+from finis._rules.builtin import is_builtin_finalizer
 from finis.names import CHILDREN_FINALIZER
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Finalizer(Generic[Spec]):
     needed: Callable[[Object[Spec]], bool] | None = None
 
     def __post_init__(self) -> None:
-        if not _QUALIFIED.fullmatch(self.name) or is_builtin(self.name):
+        if not _QUALIFIED.fullmatch(self.name) or is_builtin_finalizer(self.name):
             raise InputError(
                 f"{self.name!r} is no name for a finalizer: use a domain of yours, a slash and up "
                 "to 63 characters, such as example.com/storage"
@@ -112,7 +112,7 @@ class Controller(Generic[Spec]):
         names = self._finalizer_names
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"{self.name}: the finalizer {twice} is named twice")
-        if builtin := next(filter(is_builtin, self.replaces), None):
+        if builtin := next(filter(is_builtin_finalizer, self.replaces), None):
             raise InputError(f"{self.name}: {builtin} is Kubernetes' own, and cannot be replaced")
         if not callable(self.when):
             Selector(self.when)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from finis._base.errors import ApiError, Expired, NotServed, Unauthorized, Unreachable
 from finis._base.groups import is_custom
@@ -49,12 +50,19 @@ async def scan(
     silent: list[Unreachable] = []
     patience = _Patience(_PATIENCE_SECONDS if insist else 0)
 
+    async def read_in_any_version(resource: Resource) -> list[Object]:
+        with suppress(NotServed):
+            return await _read(api, resource, namespace, selector, keep)
+        # Since discovery its CRD has dropped this version, or has gone with all its objects.
+        for other in await api.discovery.versions(resource.kind.group, resource.kind.kind):
+            with suppress(NotServed):
+                return await _read(api, other, namespace, selector, keep)
+        return []
+
     async def read(resource: Resource) -> None:
         while True:
             try:
-                found[resource] = await _read(api, resource, namespace, selector, keep)
-            except NotServed:
-                pass  # Its CRD went after discovery, and its objects with it.
+                found[resource] = await read_in_any_version(resource)
             except Unauthorized:
                 raise
             except (ApiError, Unreachable) as error:

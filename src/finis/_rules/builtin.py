@@ -52,13 +52,10 @@ BUILTIN = {
 }
 
 
-def is_builtin(finalizer: str) -> bool:
+def is_builtin_finalizer(finalizer: str) -> bool:
     """Whether Kubernetes itself sets and releases this finalizer.
 
     Names decide, not domains: add-ons such as CSI sidecars use `kubernetes.io` too, and can be
     uninstalled like any operator.
     """
     return finalizer in BUILTIN
-
-
-is_builtin_finalizer = is_builtin

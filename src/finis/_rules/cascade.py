@@ -6,14 +6,14 @@ from typing import Literal, TypeAlias
 
 from finis._base.groups import is_custom
 from finis._base.objects import Object
-from finis._rules.builtin import FOREGROUND, ORPHAN, is_builtin
+from finis._rules.builtin import FOREGROUND, ORPHAN, is_builtin_finalizer
 
 Cascade: TypeAlias = Literal["auto", "foreground", "background", "orphan"]
 
 
 def foreign_finalizers(obj: Object) -> list[str]:
     """The finalizers that some controller other than Kubernetes' own has to release."""
-    return [name for name in obj.finalizers if not is_builtin(name)]
+    return [name for name in obj.finalizers if not is_builtin_finalizer(name)]
 
 
 def propagation(obj: Object, cascade: Cascade) -> str:

@@ -32,7 +32,7 @@ class _GoFlags(click.Command):
         known = {name for param in self.get_params(ctx) for name in param.opts}
 
         def spelled_out(word: str) -> str:
-            if f"-{word}".partition("=")[0] in known and not word.startswith("--"):
+            if word.startswith("-") and f"-{word}".partition("=")[0] in known:
                 word = f"-{word}"
             return f"{word}=true" if word in _GO_BOOLEANS else word
 
@@ -221,7 +221,9 @@ def _hand_back(connection: Connection, selector: str, dry_run: bool) -> None:
 
     async def work(kube: Client) -> bool:
         outcomes = []
-        async for controller, obstacle in hand_back(kube, selector, dry_run=dry_run):
+        async for controller, obstacle in hand_back(
+            kube, selector, connection.namespace, dry_run=dry_run
+        ):
             outcomes.append(not obstacle)
             if obstacle:
                 output.complain("error", f"{controller} is kept: {obstacle}")

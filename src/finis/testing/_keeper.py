@@ -33,6 +33,8 @@ def default_folder() -> Path:
 
 def up(folder: Path, version: str | None, *, audit: bool) -> tuple[ControlPlane, bool]:
     """Return the plane in `folder`, and whether this call started it."""
+    if (folder / _PLANE).exists() and not (folder / _LOCK).exists():
+        raise Refused(f"{folder / _PLANE} is not from `finis plane up`: name another folder")
     find_binaries(version)  # Here, where the user sees the progress.
     while True:
         with _locked(folder, create=True) as lock:
@@ -65,7 +67,7 @@ def _start(folder: Path, lock: int, version: str | None, audit: bool) -> Control
         raise
     if said != "ready":
         raise PlaneError(said or "the control plane was stopped while it started")
-    return ControlPlane.attach(folder / _PLANE)
+    return ControlPlane._attach(folder / _PLANE)
 
 
 def down(folder: Path) -> bool:
@@ -78,8 +80,6 @@ def down(folder: Path) -> bool:
             if lock is not None:
                 shutil.rmtree(folder / _PLANE, ignore_errors=True)
                 (folder / _LOCK).unlink(missing_ok=True)
-                with contextlib.suppress(OSError):
-                    folder.rmdir()
                 return was_running
         was_running = True
         (folder / _PLANE / "kubeconfig").unlink(missing_ok=True)
@@ -87,7 +87,7 @@ def down(folder: Path) -> bool:
 
 
 def _running(folder: Path, version: str | None, audit: bool) -> ControlPlane:
-    plane = ControlPlane.attach(folder / _PLANE)
+    plane = ControlPlane._attach(folder / _PLANE)
     found = plane.request("GET", "/version")["gitVersion"]
     fix = "stop it with `finis plane down`, or name another folder"
     if version and not f"{found}.".startswith(f"v{version}."):

@@ -74,7 +74,7 @@ class ControlPlane:
         self._running: dict[str, subprocess.Popen[bytes]] = {}
 
     @classmethod
-    def attach(cls, directory: str | os.PathLike[str]) -> Self:
+    def _attach(cls, directory: str | os.PathLike[str]) -> Self:
         """Use a plane that another process runs, as `finis plane up` does. It is never stopped."""
         plane = cls()
         try:
@@ -86,7 +86,7 @@ class ControlPlane:
             ) from error
         return plane
 
-    def start(self) -> Self:
+    def _start(self) -> Self:
         """Return once the API server and the controllers are at work."""
         if self._running:
             raise PlaneError(f"the control plane in {self.directory} is running already")
@@ -104,19 +104,19 @@ class ControlPlane:
             self._spawn("kube-controller-manager", _servers.controller_manager())
             self._await_controllers()
         except BaseException:
-            self.stop()
+            self._stop()
             raise
         return self
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         self._stack.close()
         self._running.clear()
 
     def __enter__(self) -> Self:
-        return self.start()
+        return self._start()
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        self._stop()
 
     def request(
         self,

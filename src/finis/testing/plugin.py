@@ -39,7 +39,7 @@ def finis_plane(pytestconfig: pytest.Config) -> Iterator[ControlPlane]:
                 "kubeconfig that `finis plane up` printed; finis_kubeconfig works on any cluster",
                 pytrace=False,
             )
-        yield ControlPlane.attach(given.parent) if given else stack.enter_context(ControlPlane())
+        yield ControlPlane._attach(given.parent) if given else stack.enter_context(ControlPlane())
 
 
 @pytest.fixture(scope="session")

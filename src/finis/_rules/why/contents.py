@@ -224,7 +224,7 @@ def finalizer_texts(objects: Sequence[Object], most: int = 3) -> list[str]:
     holders: dict[str, list[Object]] = {}
     for obj in objects:
         for finalizer in obj.finalizers:
-            if not builtin.is_builtin(finalizer):
+            if not builtin.is_builtin_finalizer(finalizer):
                 holders.setdefault(finalizer, []).append(obj)
     ranked = sorted(holders.items(), key=lambda item: -len(item[1]))
     texts = [f"finalizer {finalizer} on {some_of(held, 1)}" for finalizer, held in ranked[:most]]

@@ -12,7 +12,7 @@ from finis._base.command import Command
 from finis._base.diagnosis import Remedy
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
-from finis._rules.builtin import is_builtin
+from finis._rules.builtin import is_builtin_finalizer
 from finis._rules.why.evidence import Evidence
 from finis._rules.why.fields import is_a
 from finis._rules.why.step import Refusal
@@ -24,7 +24,7 @@ _NEEDLESS_LEAK = "Whatever it would have removed is left behind, and its control
 
 
 def sweep(evidence: Evidence, obj: Object, finalizer: str, *, orphaned: bool = True) -> Remedy:
-    unsafe = ("--unsafe",) if is_builtin(finalizer) else ()
+    unsafe = ("--unsafe",) if is_builtin_finalizer(finalizer) else ()
     options = ("--finalizer", finalizer, "--terminating", *unsafe)
     command = _on(evidence, ("finis", "sweep"), obj.ref, *options)._replace(takes_type=True)
     return Remedy("Abandon the cleanup", command, _LEAK if orphaned else _NEEDLESS_LEAK)

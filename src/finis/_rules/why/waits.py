@@ -147,7 +147,7 @@ def _foreign(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
             offered.append(remedies.scale_up(inquiry.evidence, verdict.stopped.ref))
         offered.append(remedies.sweep(inquiry.evidence, obj, finalizer, orphaned=state == "gone"))
     detail = awaits_release(finalizer)
-    if builtin.is_builtin(finalizer):
+    if builtin.is_builtin_finalizer(finalizer):
         detail = "Kubernetes never releases this finalizer from this place"
     elif finalizer.startswith(names.HOLD_FINALIZER):
         detail = "it is kept for the cleanup of other objects, and let go when they are gone"

@@ -11,9 +11,12 @@ from finis.names import METACONTROLLER_HOLD, METACONTROLLER_NAMESPACE_HOLD
 
 
 async def hand_back(
-    kube: finis.Client, selector: str, *, dry_run: bool
+    kube: finis.Client, selector: str, namespace: str | None, *, dry_run: bool
 ) -> AsyncIterator[tuple[finis.Object, str]]:
-    """Each controller that we held, with why it is still held, or no text if it was let go."""
+    """Each controller that we held, with why it is still held, or no text if it was let go.
+
+    With `namespace`, it takes off only the hold of the process that ran for that one.
+    """
     for kind in (_spec.COMPOSITE, _spec.DECORATOR):
         controllers = []
         with suppress(finis.NotServed):
@@ -24,17 +27,23 @@ async def hand_back(
                 for name in dict.fromkeys((*controller.finalizers, *controller.annotations))
                 if name == METACONTROLLER_HOLD or name.startswith(METACONTROLLER_NAMESPACE_HOLD)
             ]
+            if namespace:
+                names = [name for name in names if name == _hold.hold_name(namespace)]
             if names:
-                yield controller, await _let_go(kube, controller, names, dry_run)
+                yield controller, await _let_go(kube, controller, names, namespace, dry_run)
 
 
 async def _let_go(
-    kube: finis.Client, controller: finis.Object, names: list[str], dry_run: bool
+    kube: finis.Client,
+    controller: finis.Object,
+    names: list[str],
+    namespace: str | None,
+    dry_run: bool,
 ) -> str:
     spec = _spec.spec_of(controller)
     # The Go program knows nothing of these types, and would strand the finalizer on them.
     types = {type_ for name in names for type_ in _hold.types_to_leave(controller, spec, name)}
-    outstanding = await _hold.leave(kube, controller, spec, types, None, dry_run=True)
+    outstanding = await _hold.leave(kube, controller, spec, types, namespace, dry_run=True)
     if outstanding.types:
         return str(outstanding)
     current: finis.Object | None = controller
