@@ -13,7 +13,6 @@ if TYPE_CHECKING:
         ConfigError,
         Conflict,
         Error,
-        Expired,
         Forbidden,
         InputError,
         Invalid,
@@ -30,13 +29,13 @@ if TYPE_CHECKING:
         Wait,
     )
     from finis._base.kind import Crd, Kind, optional
-    from finis._base.objects import Change, Object, Ref
+    from finis._base.objects import Change, Object, OwnerReference, Ref
     from finis._base.resource import Resource, Unseen
     from finis._base.selectors import Selector
     from finis._client.client import Client
     from finis._client.connect import connect
     from finis._controller.context import Context
-    from finis._controller.controller import DONE, Controller, Done, Finalizer, Outcome
+    from finis._controller.controller import DONE, Controller, Done, Finalizer, PassOutcome
     from finis._controller.program import run
     from finis._controller.serve import serve
     from finis._loop.cache import Cache
@@ -62,7 +61,6 @@ __all__ = [
     "Diagnosis",
     "Done",
     "Error",
-    "Expired",
     "Finalizer",
     "FinalizerOwner",
     "Forbidden",
@@ -79,7 +77,8 @@ __all__ = [
     "NotOwned",
     "NotServed",
     "Object",
-    "Outcome",
+    "OwnerReference",
+    "PassOutcome",
     "Ref",
     "Refused",
     "Remedy",
@@ -102,18 +101,18 @@ __all__ = [
 _HOMES = {
     "_base.diagnosis": "Blocker Diagnosis FinalizerOwner Remedy Said",
     "_base.errors": (
-        "ApiError Blocked ConfigError Conflict Error Expired Forbidden InputError Invalid "
+        "ApiError Blocked ConfigError Conflict Error Forbidden InputError Invalid "
         "InvalidSpec JobFailed NamespaceTerminating NotFound NotOwned NotServed Refused "
         "Stuck Unauthorized Unreachable Wait"
     ),
     "_base.kind": "Crd Kind optional",
-    "_base.objects": "Change Object Ref",
+    "_base.objects": "Change Object OwnerReference Ref",
     "_base.resource": "Resource Unseen",
     "_base.selectors": "Selector",
     "_client.client": "Client",
     "_client.connect": "connect",
     "_controller.context": "Context",
-    "_controller.controller": "DONE Controller Done Finalizer Outcome",
+    "_controller.controller": "DONE Controller Done Finalizer PassOutcome",
     "_controller.program": "run",
     "_controller.serve": "serve",
     "_loop.cache": "Cache",

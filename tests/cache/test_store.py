@@ -77,3 +77,12 @@ def test_a_relist_reports_the_loss_of_what_only_a_reply_had_shown():
     store.replace([], "1")
     store.wrote(state("child", 2), belongs=True)
     assert [(c.type, c.object.uid) for c in store.replace([], "3")] == [("DELETED", "child")]
+
+
+def test_a_relist_reports_the_end_of_a_uid_that_a_reply_had_replaced():
+    store = Store()
+    store.replace([state("old", 1)], "1")
+    store.removed(state("old", 1), belongs=True)
+    store.wrote(state("new", 5), belongs=True)
+    changes = store.replace([state("new", 5)], "9")
+    assert [c.object.uid for c in changes if c.type == "DELETED"] == ["old"]

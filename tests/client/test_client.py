@@ -62,7 +62,7 @@ async def test_names_stay_text_in_urls(kube):
     name = "a b:c?watch=true#é"
     await kube.create({"apiVersion": kind.api_version, "kind": "Role", "metadata": {"name": name}})
     assert (await kube.get(kind, name)).name == name
-    for bad in ("", "..", "a/b"):
+    for bad in ("", "..", "a/b", "caf\udce9"):
         with pytest.raises(finis.InputError):
             await kube.delete(kind, bad)
 

@@ -5,7 +5,7 @@ import pytest
 import finis
 from finis.kinds import ConfigMap, CustomResourceDefinition, Event
 from tests.controller.rig import API, FINALIZER, Plain, config_map, controller, done
-from tests.support import install_crd, rule, unique, until, user_with_role
+from tests.support import crd_name, drop_version, install_crd, rule, unique, until, user_with_role
 
 
 def recording(log, name, *, until_spec=None):
@@ -211,7 +211,6 @@ async def test_a_crd_may_come_after_the_start_and_go_while_running(rig, control_
 
 async def test_drain_does_not_take_a_retired_version_for_no_children(rig, control_plane):
     kind, served = install_crd(control_plane, API, unique("Kid").replace("-", "")), []
-    crd = f"{kind.kind.lower()}s.{kind.group}"
 
     async def reconcile(obj, ctx):
         served.append(ctx.serves(kind))
@@ -224,14 +223,12 @@ async def test_drain_does_not_take_a_retired_version_for_no_children(rig, contro
     async with rig.running(controller(reconcile, cleanup, owns=[kind])):
         widget = await rig.make()
         await rig.exists(kind, "kid")
-        (v1,) = (await rig.kube.get(CustomResourceDefinition, crd)).spec["versions"]
-        versions = [{**v1, "served": False}, {**v1, "name": "v2", "storage": False}]
-        await rig.kube.patch(CustomResourceDefinition, crd, {"spec": {"versions": versions}})
+        drop_version(control_plane, kind)
         await until(lambda: not served[-1])
         await rig.kube.delete(widget)
         await rig.settled()
         await rig.says(widget, "Error", kind.kind)
-        await rig.kube.delete(CustomResourceDefinition, crd)
+        await rig.kube.delete(CustomResourceDefinition, crd_name(kind))
         await rig.gone(widget)
 
 
@@ -258,3 +255,15 @@ def test_a_wait_never_spins():
     assert [finis.Wait("x", seconds=s).seconds for s in (-1, 0, float("nan"), 2)] == [0.05] * 3 + [
         2
     ]
+
+
+async def test_anothers_object_under_a_replaced_name_is_no_leak_of_ours(rig, caplog):
+    old = "example.com/shared"
+    async with rig.running(controller(replaces=[old], when="ours")):
+        theirs = await rig.make(finalizers=[old])
+        await rig.settled()
+        with rig.proxy.hold_watches(resource="widgets"):
+            await rig.kube.delete(await rig.kube.remove_finalizer(theirs, old))
+            rig.proxy.expire_watches(resource="widgets")
+            await rig.settled()
+    assert "possible leak" not in caplog.text

@@ -1,10 +1,12 @@
 """What changes behind a pass's back: while its handler runs, or ahead of a watch."""
 
 import asyncio
+import threading
 from contextlib import suppress
 
 import finis
 from finis._base.objects import Change
+from finis._loop.threads import Executor
 from finis.kinds import ClusterRole, ConfigMap, Job, Secret
 from finis.names import CONTROLLER_LABEL, HOLD_FINALIZER, OWNER_ANNOTATION
 from tests.controller.rig import FINALIZER, Widget, config_map, controller
@@ -304,3 +306,57 @@ async def test_a_job_that_may_not_be_replaced_still_commits_the_status(rig):
         await rig.says(widget, "Waiting", "is running")
         await rig.kube.patch(widget, {"spec": {"version": "2"}})
         assert (await rig.says(widget, "Waiting", "orphan")).status["wanted"] == "2"
+
+
+async def test_a_namesake_waits_for_a_thread_whose_object_went_before_its_time_ran_out(rig):
+    order, finish = [], threading.Event()
+
+    async def reconcile(obj, ctx):
+        order.append(("make", obj.uid))
+
+    def remove(uid):
+        order.append(("remove", uid))
+        finish.wait(90)
+        order.append(("removed", uid))
+
+    async def cleanup(obj, ctx):
+        await asyncio.to_thread(remove, obj.uid)
+        return finis.DONE
+
+    asyncio.get_running_loop().set_default_executor(Executor())
+    async with rig.running(controller(reconcile, cleanup, timeout=2)):
+        try:
+            old = await rig.held(await rig.make())
+            await rig.settled()
+            await rig.kube.delete(old)
+            await until(lambda: ("remove", old.uid) in order)
+            await rig.kube.remove_finalizer(old, FINALIZER)
+            new = await rig.make()
+            await rig.settled()
+        finally:
+            finish.set()
+        await until(lambda: ("make", new.uid) in order)
+    assert order[1:4] == [("remove", old.uid), ("removed", old.uid), ("make", new.uid)]
+
+
+async def test_an_object_that_goes_during_a_blocked_pass_is_forgotten(rig):
+    reached, go_on, shut = asyncio.Event(), asyncio.Event(), False
+
+    async def reconcile(obj, ctx):
+        if shut:
+            reached.set()
+            await go_on.wait()
+        raise finis.Blocked("no")
+
+    async with rig.running(controller(reconcile, None)):
+        engine = rig._runner.loop.handle.__self__
+        widget = await rig.says(await rig.make(), "Blocked")
+        await rig.settled()
+        shut = True
+        await rig.poke(widget)
+        await reached.wait()
+        await rig.kube.delete(widget)
+        await until(lambda: engine.watched(widget) is None)
+        go_on.set()
+        await rig.settled()
+    assert engine.blocked == {}

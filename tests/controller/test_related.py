@@ -1,10 +1,12 @@
 """`get`, `list` and `hold`."""
 
+import json
+
 import finis
-from finis.kinds import ConfigMap, Secret
-from finis.names import HOLD_FINALIZER
-from tests.controller.rig import FINALIZER, config_map, controller
-from tests.support import until
+from finis.kinds import ConfigMap, CustomResourceDefinition, Secret
+from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
+from tests.controller.rig import API, FINALIZER, config_map, controller
+from tests.support import crd_name, drop_version, install_crd, unique, until
 
 HELD = (HOLD_FINALIZER + "test",)
 
@@ -69,6 +71,35 @@ async def test_another_namespace_does_not_read_as_empty(rig):
 
     async with rig.running(controller(reconcile, reads=[ConfigMap])):
         await rig.says(await rig.make(), "Error", "out of reach")
+
+
+async def test_a_kind_whose_version_is_dropped_does_not_read_as_empty(rig, control_plane):
+    kind = install_crd(control_plane, API, unique("Tenant").replace("-", ""))
+
+    async def reconcile(obj, ctx):
+        for tenant in ctx.list(kind):
+            ctx.child(config_map(tenant.name))
+
+    await rig.make("a", kind)
+    async with rig.running(controller(reconcile, reads=[kind])):
+        widget = await rig.make()
+        child = await rig.exists(ConfigMap, "a")
+        drop_version(control_plane, kind)
+        await rig.says(widget, "Error", "not served")
+        assert await rig.kube.refresh(child)
+    await rig.kube.delete(CustomResourceDefinition, crd_name(kind))
+
+
+async def test_a_hold_recorded_on_a_kind_that_is_no_longer_read_just_ends(rig, caplog):
+    widget = await rig.make(spec={"secret": "key"})
+    await rig.kube.create(secret("key"))
+    record = {"uid": widget.uid, "values": {"1": ["v1", "Service", rig.namespace, "old"]}}
+    annotations = {HOLDS_ANNOTATION + "test": json.dumps(record)}
+    await rig.kube.patch(widget, {"metadata": {"annotations": annotations}})
+    async with rig.running(controller(holding, reads=[Secret])):
+        await rig.when(widget, lambda o: "Service" not in o.annotations[HOLDS_ANNOTATION + "test"])
+        await rig.settled()
+    assert "Service" not in caplog.text
 
 
 async def test_a_hold_ends_with_its_last_holder_and_never_fetches_the_secret(rig):

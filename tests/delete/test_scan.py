@@ -2,9 +2,11 @@
 
 import pytest
 
+import finis
 from finis._deletion.scan import scan
-from finis.kinds import ConfigMap, Event
+from finis.kinds import ConfigMap, CustomResourceDefinition, Event
 from tests.delete.scene import config_map
+from tests.support import crd_name, drop_version, install_crd, unique, until
 
 
 async def test_a_kind_that_two_groups_serve_counts_once(scene, watched, proxy):
@@ -30,3 +32,22 @@ async def test_a_kind_that_fails_is_reported_and_stops_nothing(scene, watched, p
 async def test_any_other_error_is_raised_as_itself(scene, kube):
     with pytest.raises(ZeroDivisionError):
         await scan(kube._api, None, scene.namespace, keep=lambda obj: 1 / 0)
+
+
+async def test_a_version_that_was_dropped_after_discovery_hides_nothing(kube, control_plane):
+    kind = install_crd(control_plane, "scan.example.com/v1", unique("Old").replace("-", ""))
+    head = {"apiVersion": kind.api_version, "kind": kind.kind}
+    obj = await kube.create({**head, "metadata": {"name": "a"}})
+    discovered = await kube.resource(kind)
+    drop_version(control_plane, kind)
+
+    async def refused():
+        try:
+            await kube.list(kind)
+        except finis.NotServed:
+            return True
+
+    await until(refused)
+    found, unseen = await scan(kube._api, [discovered], kube.namespace)
+    assert ([each.uid for each in found], unseen) == ([obj.uid], [])
+    await kube.delete(CustomResourceDefinition, crd_name(kind))

@@ -8,9 +8,9 @@ import pytest
 
 import finis
 from finis._loop.threads import Executor
-from finis.kinds import ConfigMap, Secret
+from finis.kinds import ConfigMap, CustomResourceDefinition, Secret
 from tests.loop.serving import config_map, serving
-from tests.support import ROOT, until
+from tests.support import ROOT, crd_name, install_crd, unique, until
 
 
 @pytest.fixture
@@ -178,6 +178,31 @@ async def test_a_thread_that_outlives_its_pass_keeps_its_key_from_the_next(kube)
         await until(lambda: recorder.passes.count(("slow", {})) == 2)
 
 
+async def test_a_lost_reply_about_a_kind_that_then_goes_stops_no_pass(
+    kube, proxied, proxy, control_plane
+):
+    kind = install_crd(control_plane, "loop.example.com/v1", unique("Brief").replace("-", ""))
+    brief = {"apiVersion": kind.api_version, "kind": kind.kind, "metadata": {"name": "a"}}
+
+    async def write_once(obj, ctx):
+        if not obj.get("data"):
+            with pytest.raises(finis.Unreachable):
+                await ctx.kube.create(brief)
+            lost.set()
+
+    lost = asyncio.Event()
+    watch = finis.Watch(finis.optional(kind), lambda change, ctx: ())
+    recorder = Recorder(then=write_once, watches=[watch])
+    proxy.drop_reply(verb="create")
+    obj = await kube.create(config_map("a", seen="yes"))
+    async with serving(proxied, recorder.loop):
+        await lost.wait()
+        await kube.delete(CustomResourceDefinition, crd_name(kind))
+        await until(lambda: recorder.ctx.cache(watch).resource is None)
+        await kube.patch(obj, {"data": {"a": "1"}})
+        await recorder.saw("a", {"a": "1"})
+
+
 async def test_a_lifespan_that_fails_ends_serve_and_one_that_hangs_does_not_hold_it(kube):
     @asynccontextmanager
     async def failing(ctx):
@@ -210,6 +235,7 @@ async def test_a_lifespan_that_fails_ends_serve_and_one_that_hangs_does_not_hold
         ({"lease_duration": 2.5}, "whole seconds"),
         ({"shard": "3/3"}, "is no shard"),
         ({"listen": "8080"}, "is no address"),
+        ({"listen": "a..b:8080"}, "is no address"),
     ],
 )
 async def test_bad_options_are_refused_before_anything_starts(options, message):

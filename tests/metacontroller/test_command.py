@@ -59,6 +59,7 @@ def test_defaults_open_no_port_outside_a_pod_and_the_go_programs_inside(parse, m
             "lease",
             "y/x",
         ),
+        ("-leader-election -leader-election-id n", "lease", "n"),
         ("--zap-log-level=4", "log_level", "info"),
         ("--zap-log-level=5 --zap-devel", "log_level", "debug"),
         ("-zap-log-level error", "log_level", "error"),

@@ -2,7 +2,9 @@
 
 from finis.testing import eventually, until
 from tests.support.cluster import (
+    crd_name,
     create,
+    drop_version,
     get,
     grant,
     install_crd,
@@ -17,7 +19,9 @@ from tests.support.command import ROOT, Background, run_finis, start_finis, star
 __all__ = [
     "ROOT",
     "Background",
+    "crd_name",
     "create",
+    "drop_version",
     "eventually",
     "get",
     "grant",

@@ -167,3 +167,18 @@ def _collection(plane, manifest, namespace):
     namespace = manifest["metadata"].get("namespace") or namespace
     assert namespace, f"a {manifest['kind']} needs a namespace"
     return f"{prefix}/namespaces/{namespace}/{resource['name']}"
+
+
+def drop_version(plane, kind):
+    """Have a CRD from `install_crd` serve v2 in place of its one version."""
+    path = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{crd_name(kind)}"
+    (old,) = get(plane, path)["spec"]["versions"]
+    versions = [{**old, "served": False}, {**old, "name": "v2", "storage": False}]
+    plane.request(
+        "PATCH", path, {"spec": {"versions": versions}}, content_type="application/merge-patch+json"
+    )
+    eventually(lambda: _discovered(plane, kind.group, "v2", f"{kind.kind.lower()}s"))
+
+
+def crd_name(kind):
+    return f"{kind.kind.lower()}s.{kind.group}"

@@ -103,6 +103,7 @@ def test_a_journal_as_an_editor_saves_it(journal):
         (WHOLE.replace(b'"version":1', b'"version":"1"'), "line 1 is damaged: .*version"),
         (b'{\n  "changed": []\n}\n', "line 2 is not from a journal"),
         (WHOLE.replace(b"}\n", b",}\n"), "line 1 is damaged"),
+        pytest.param(WHOLE + b'{"a":' + b"[" * 100_000, "line 5 is not from", id="nested"),
         (b'{"changed": []}', "not from a journal"),
         (WHOLE.decode().encode("utf-16"), "UTF-8"),
     ],

@@ -50,6 +50,7 @@ def test_op_exits_with_the_outcome(google, env):
         ("op create", {"GOOGLE_APPLICATION_CREDENTIALS": ""}, 1, "there are no credentials"),
         ("publish --host 127.0.0.1 --key absent", {}, 1, "cannot read absent: No such file"),
         ("op create", {"PUBSUB_EMULATOR_HOST": "http://127.0.0.1:1"}, 2, "write it as host:port"),
+        ("publish --host a..b", {}, 2, "is no address"),
         ("op create --topic a/b", {}, 2, "is no topic id"),
         ("--project other op create", {}, 2, "--project before 'op' would have no effect"),
         ("", {}, 2, "set PUBSUB_PUBLISHER_IMAGE"),

@@ -53,7 +53,7 @@ class Kind(Generic[Spec]):
     _: KW_ONLY
     spec: type[Spec] | None = field(default=None, compare=False, repr=False)
     crd: Crd | None = field(default=None, compare=False, repr=False)
-    optional: bool = field(default=False, compare=False, repr=False)
+    _optional: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.api_version, str) and _API_VERSION.fullmatch(self.api_version)):
@@ -80,7 +80,7 @@ class Kind(Generic[Spec]):
 
 def optional(kind: Kind[Spec]) -> Kind[Spec]:
     """Mark a kind that a cluster may lack: it reads as empty until it is served."""
-    return replace(kind, optional=True)
+    return replace(kind, _optional=True)
 
 
 def kind_of(manifest: Mapping[str, Any]) -> Kind:

@@ -36,7 +36,7 @@ def describe(kind: str, namespace: str | None, name: str) -> str:
     return f"{kind} {namespace}/{name}" if namespace else f"{kind} {name}"
 
 
-class Owner(msgspec.Struct, frozen=True, gc=False, rename="camel"):
+class OwnerReference(msgspec.Struct, frozen=True, gc=False, rename="camel"):
     """An entry of metadata.ownerReferences."""
 
     api_version: str = ""
@@ -59,7 +59,7 @@ class Meta(msgspec.Struct, frozen=True, gc=False, rename="camel"):
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None
     finalizers: tuple[str, ...] | None = None
-    owner_references: tuple[Owner, ...] | None = None
+    owner_references: tuple[OwnerReference, ...] | None = None
 
 
 class _Envelope(msgspec.Struct, gc=False):
@@ -138,11 +138,11 @@ class Object(Generic[Spec]):
         return self._meta.finalizers or ()
 
     @property
-    def owners(self) -> tuple[Owner, ...]:
+    def owners(self) -> tuple[OwnerReference, ...]:
         return self._meta.owner_references or ()
 
     @property
-    def controller(self) -> Owner | None:
+    def controller(self) -> OwnerReference | None:
         """The owner reference marked `controller`, if there is one."""
         for owner in self._meta.owner_references or ():
             if owner.controller:

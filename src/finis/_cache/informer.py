@@ -121,7 +121,7 @@ class Informer:
 
     def _report(self, error: Error) -> None:
         if str(error) != str(self.trouble):
-            expected = isinstance(error, NotServed) and self.source.kind.optional
+            expected = isinstance(error, NotServed) and self.source.kind._optional
             level = logging.INFO if expected else logging.WARNING
             _log.log(level, "waiting to watch %s: %s", self.source.kind, error)
         self.trouble = error

@@ -85,6 +85,10 @@ class Store:
             new, old, ahead = listed.get(name), self._shown.get(name), self._ahead.get(name)
             if ahead:
                 old = ahead.written if ahead.version <= cursor else ahead.watched
+                earlier = ahead.watched
+                if earlier and all(earlier.uid != other.uid for other in (old, new) if other):
+                    # A reply showed its namesake, and the watch never told of its end.
+                    changes.append(Change("DELETED", earlier, earlier, listed=True))
             elif old and new and (old.uid, old.resource_version) == (new.uid, new.resource_version):
                 continue
             self._watched(name, new)

@@ -6,13 +6,12 @@ import logging
 import time
 from datetime import UTC, datetime
 
+from finis import kinds
 from finis._base.errors import Error
-from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._kube.api import Api
 
 _log = logging.getLogger("finis")
-_EVENT = Kind("v1", "Event")
 _QUIET_SECONDS = 600
 _REMEMBERED = 4096
 _MESSAGE_LIMIT = 1024
@@ -51,7 +50,7 @@ class Events:
         try:
             # The server keeps Events of cluster-scoped objects in `default`.
             namespace = obj.namespace or "default"
-            await self._api.create(await self._api.resource(_EVENT), namespace, manifest)
+            await self._api.create(await self._api.resource(kinds.Event), namespace, manifest)
         except Error as error:
             _log.debug("%s: the Event %s was not stored: %s", obj, reason, error)
         return True

@@ -14,8 +14,8 @@ from finis._base.errors import ApiError, Conflict, Error, Forbidden, Invalid, Na
 from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._base.objects import Object
-from finis._controller.declare import ORPHANING, as_json, waiting_for
-from finis._controller.jobs import JOB, record_run
+from finis._controller.declare import as_json
+from finis._controller.jobs import record_run
 from finis._controller.needs import (
     Confirm,
     Create,
@@ -31,6 +31,7 @@ from finis._controller.needs import (
     SaveStatus,
     Staged,
 )
+from finis._controller.reasons import ORPHANING, waiting_for
 from finis._controller.related import place_of
 from finis._controller.subject import Gone, Overtaken, Subject
 from finis._controller.world import LiveWorld
@@ -39,12 +40,12 @@ from finis._rules.children import Child, Standing, standing
 from finis._rules.conditions import Reason, Status, reason_of
 from finis._rules.finalizers import Add
 from finis._rules.jobs import ending
+from finis.kinds import Job, Pod
 from finis.names import JOB_LABEL, JOBS_ANNOTATION
 
 if TYPE_CHECKING:
     from finis._controller.engine import Engine
 
-_POD = Kind("v1", "Pod")
 _FIRST_LIST_SECONDS = 30
 
 
@@ -172,7 +173,7 @@ class Commit:
             kind
             for kind in engine.controller.owns
             if engine.policy.children in releasing
-            or (kind == JOB and ran_jobs)
+            or (kind == Job and ran_jobs)
             or any(not child.controller for child in self._world.made(kind))
         ]
         while left := await self._unreferenced(kinds):
@@ -248,7 +249,7 @@ class Commit:
         api, selector = self._engine.api, f"batch.kubernetes.io/controller-uid={job.uid}"
         pods = []
         with contextlib.suppress(ApiError):
-            pods = await api.list(await api.resource(_POD), job.namespace, selector=selector)
+            pods = await api.list(await api.resource(Pod), job.namespace, selector=selector)
         messages = (
             ((container.get("state") or {}).get("terminated") or {}).get("message", "").strip()
             for pod in sorted(pods, key=lambda pod: str(pod.created), reverse=True)

@@ -14,8 +14,8 @@ from finis._base.kind import Kind, Spec, kind_of
 from finis._base.objects import Object, describe, view
 from finis._base.selectors import Selector, SelectorLike
 from finis._controller.controller import Controller
-from finis._controller.declare import ORPHANING, as_json, not_owned, plain_manifest, waiting_for
-from finis._controller.jobs import JOB, Jobs
+from finis._controller.declare import as_json, plain_manifest
+from finis._controller.jobs import Jobs
 from finis._controller.needs import (
     Create,
     Delete,
@@ -30,10 +30,12 @@ from finis._controller.needs import (
     Staged,
     World,
 )
+from finis._controller.reasons import ORPHANING, not_owned, waiting_for
 from finis._rules.builtin import ORPHAN
 from finis._rules.children import Child, Standing, field_path, may_reference, standing
 from finis._rules.conditions import Reason, make_condition, put_condition
 from finis._rules.records import read_record
+from finis.kinds import Job
 from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION, JOB_LABEL, PINS_ANNOTATION
 
 if TYPE_CHECKING:
@@ -185,7 +187,7 @@ class Context:
 
         The handler runs again when the answer changes.
         """
-        place = self._place(self._declared(kind, "reads"), namespace, name)
+        place = self._place(self._readable(kind), namespace, name)
         found = place and self._world.get(place, metadata_only=metadata_only)
         return view(found, kind) if found else None
 
@@ -199,7 +201,7 @@ class Context:
         selector: SelectorLike = None,
     ) -> builtins.list[Object[Spec]]:
         """Related objects, as `get` reads one. For a cluster-scoped object: every namespace's."""
-        namespaced = self._world.namespaced(self._declared(kind, "reads"))
+        namespaced = self._world.namespaced(self._readable(kind))
         if namespaced is None:
             return []
         where = (namespace or self._obj.namespace) if namespaced and not all_namespaces else None
@@ -235,7 +237,7 @@ class Context:
         controller = self._controller
         if not controller.finalizers:
             raise InputError(f"{controller.name} has no finalizers, so no cleanup to hold it for")
-        place = self._place(self._declared(kind, "reads"), namespace, name)
+        place = self._place(self._readable(kind), namespace, name)
         target = place and self._world.get(place, metadata_only=True)
         if not target:
             missing = describe(kind.kind, place.namespace if place else namespace, name)
@@ -257,7 +259,7 @@ class Context:
         Returns only once it has succeeded. Raises `JobFailed` until a failed one is retried, and
         the server's refusal, such as `NamespaceTerminating`, if it cannot be created.
         """
-        self._declared(JOB, "owns")
+        self._declared(Job, "owns")
         jobs = Jobs(self._controller.name, self._obj, self._world, self._staged, self.recheck)
         jobs.run(name, manifest, every, cleanup=self._cleanup)
 
@@ -287,6 +289,13 @@ class Context:
             if declared is kind or declared == kind:
                 return declared
         raise InputError(f"add {kind} to {field}= of the controller {self._controller.name}")
+
+    def _readable(self, kind: Kind) -> Kind:
+        kind = self._declared(kind, "reads")
+        if not (self._cleanup or kind._optional) and self._world.namespaced(kind) is None:
+            # Its objects may live on in another version, and "none" would prune what they need.
+            raise NotServed(f"cannot read {kind}: it is not served, and is not marked optional")
+        return kind
 
     def _place(self, kind: Kind, namespace: str | None, name: str) -> Place | None:
         """None where the kind is not served."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Final, Generic
 
 from finis._base.errors import InputError
 from finis._base.kind import Kind, Spec
-from finis._base.objects import Object
+from finis._base.objects import Object, view
 from finis._base.selectors import Selector, SelectorLike
 from finis._rules.builtin import is_builtin_finalizer
 from finis.names import CHILDREN_FINALIZER
@@ -57,7 +57,7 @@ class Finalizer(Generic[Spec]):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PassOutcome:
     """What one pass came to, for `Controller(after_pass=)`."""
 
     before: Object
@@ -90,7 +90,7 @@ class Controller(Generic[Spec]):
     when: SelectorLike | Callable[[Object[Spec]], bool] = None
     replaces: Sequence[str] = ()
     lifespan: Callable[[Client], AbstractAsyncContextManager[object]] | None = None
-    after_pass: Callable[[Outcome, Client], Awaitable[None]] | None = None
+    after_pass: Callable[[PassOutcome, Client], Awaitable[None]] | None = None
     rules: Sequence[Mapping[str, Any]] = ()
     timeout: float | None = 600
 
@@ -122,6 +122,17 @@ class Controller(Generic[Spec]):
         """Every finalizer that it may hold on its own kind, the replaced ones included."""
         current = (finalizer.name for finalizer in self.finalizers)
         return (*current, *self.replaces, CHILDREN_FINALIZER + self.name)
+
+    def _held(self, obj: Object) -> tuple[str, ...]:
+        """Its finalizers on a whole object of its kind."""
+        names = [name for name in obj.finalizers if name in self._finalizer_names]
+        # An old name may be shared with other operators (kopf's is), so it counts only on a match.
+        if set(names) & set(self.replaces) and not self._matches(view(obj)):
+            names = [name for name in names if name not in self.replaces]
+        return tuple(names)
+
+    def _matches(self, obj: Object) -> bool:
+        return self.when(obj) if callable(self.when) else Selector(self.when).matches(obj.labels)
 
     def _loops(self) -> list[Loop]:
         """Fresh Loops that run this controller, its main one first."""

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from finis._base.errors import InputError, NotOwned
-from finis._base.objects import Object
-from finis._rules.children import Manifest, Standing, standing
-from finis.names import DIGEST_ANNOTATION, OWNER_ANNOTATION
+from finis._base.errors import InputError
+from finis._rules.children import Manifest
+from finis.names import DIGEST_ANNOTATION
 
 # A handler may start from an object that it read; these are the server's to set.
 _SERVER_FIELDS = (
     "uid", "resourceVersion", "generation", "creationTimestamp", "deletionTimestamp",
     "deletionGracePeriodSeconds", "managedFields", "generateName",
 )  # fmt: skip
-ORPHANING = "it carries the finalizer orphan, so none of its children may be deleted"
 
 
 def as_json(value: object, what: str) -> Any:
@@ -45,20 +43,3 @@ def plain_manifest(given: Mapping[str, Any]) -> Manifest:
             encoded = base64.b64encode(text.encode()).decode()
             manifest["data"] = {**(manifest.get("data") or {}), key: encoded}
     return manifest
-
-
-def not_owned(existing: Object, parent: Object) -> NotOwned:
-    if standing(existing, parent.uid) is Standing.UNOWNED:
-        whose, way_out = "has no owner", "delete it, or let the handler adopt it"
-    else:
-        owner = existing.controller or next(iter(existing.owners), None)
-        name = f"{owner.kind} {owner.name}" if owner else existing.annotations[OWNER_ANNOTATION]
-        if owner and (owner.kind, owner.name) == (parent.kind.kind, parent.name):
-            name = f"an earlier {name}"
-        whose, way_out = f"belongs to {name}", "it must go before this child can be made"
-    return NotOwned(f"{existing} already exists and {whose}: {way_out}", existing)
-
-
-def waiting_for(children: Sequence[Object]) -> str:
-    more = f" and {len(children) - 1} more" if len(children) > 1 else ""
-    return f"waiting for {children[0]}{more} to go"

@@ -168,7 +168,12 @@ class Engine:
         if (watched := self.watched(obj)) and watched.uid != obj.uid:
             # Its predecessor's DELETED event, still to come, may call for a cleanup.
             return None
-        return await Pass(self, key, Subject(obj, self.api, self.status)).run()
+        try:
+            return await Pass(self, key, Subject(obj, self.api, self.status)).run()
+        finally:
+            if obj.uid in self.blocked and not ((now := self.watched(obj)) and now.uid == obj.uid):
+                # It went during the pass, which counted it after `_forget` had run.
+                del self.blocked[obj.uid]
 
     def _wake(self, key: Key) -> None:
         self.ctx.enqueue(key)
@@ -182,18 +187,25 @@ class Engine:
                 self.unready.add(obj.uid)
             self.holds.note(obj)
             return True
-        held = not self.finalizers.isdisjoint(obj.finalizers)
-        if held and not change.listed and not obj.deleting:
+        held = (change.listed or not obj.deleting) and self._held(obj)
+        if held and not change.listed:
             # The DELETE overtook the finalizer (kubernetes/kubernetes#77988).
             _log.warning("%s: deleted in spite of its finalizer; cleaning up all the same", obj)
             self._overtaken.setdefault(Key.of(obj), []).append(Overtaken(obj))
             self.ctx._runner.owed.add(Key.of(obj))
             return True
-        if held and change.listed:
+        if held:
             # Someone may have released it on purpose, to keep what it stood for.
             self._possible_leak(obj, "vanished while the watch was down, and is not cleaned up")
         self._forget(obj)
         return True
+
+    def _held(self, obj: Object) -> tuple[str, ...]:
+        try:
+            return self.controller._held(obj)
+        except Exception:
+            # The author's `when` raised, and a pass will say so. Until then, it may be ours.
+            return tuple(self.finalizers.intersection(obj.finalizers))
 
     def _child_changed(self, change: Change, ctx: LoopContext) -> Iterable[Key]:
         self.writer.note(change)
@@ -238,7 +250,7 @@ class Engine:
 
     def _possible_leak(self, obj: Object, why: str) -> None:
         _log.warning("%s: possible leak: uid %s %s", obj, obj.uid, why)
-        for name in self.finalizers.intersection(obj.finalizers):
+        for name in self._held(obj):
             metrics.possible_leak(self.name, name)
 
 

@@ -8,22 +8,12 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from finis._base.objects import Object, Ref
-from finis._base.selectors import Selector
 from finis._client.client import Client
 from finis._controller.controller import Controller
 from finis._controller.serve import serve
 from finis._loop.context import LoopContext
 from finis._loop.loop import Key, Loop
 from finis._rules.conditions import reason_of
-
-
-def held_by(controller: Controller, obj: Object) -> tuple[str, ...]:
-    """The controller's finalizers on a whole object of its kind."""
-    names = [name for name in obj.finalizers if name in controller._finalizer_names]
-    # An old name may be shared with other operators (kopf's is), so it counts only on a match.
-    if set(names) & set(controller.replaces) and not _matches(controller, obj):
-        names = [name for name in names if name not in controller.replaces]
-    return tuple(names)
 
 
 async def finish(
@@ -98,14 +88,9 @@ class _Finisher:
 
     def _note(self, key: Key, ctx: LoopContext) -> Object | None:
         obj = ctx.cache(key.kind).get(key.name, namespace=key.namespace)
-        if obj and (obj.deleting or obj.uid in self._awaited) and held_by(self._controller, obj):
+        if obj and (obj.deleting or obj.uid in self._awaited) and self._controller._held(obj):
             self.remaining[key] = obj
         else:
             self.remaining.pop(key, None)
         self._changed.set()
         return obj
-
-
-def _matches(controller: Controller, obj: Object) -> bool:
-    when = controller.when
-    return when(obj) if callable(when) else Selector(when).matches(obj.labels)

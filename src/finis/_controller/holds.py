@@ -74,8 +74,7 @@ class Holds:
             self._holders[uid] -= 1
             if not self._holders[uid]:
                 del self._holders[uid]
-                if self._ctx:
-                    self._ctx.enqueue(before[uid])
+                self._look_again(before[uid])
 
     async def take(self, holder: Subject, target: Object) -> None:
         entry = list(target.ref[:4])
@@ -98,6 +97,12 @@ class Holds:
             await holder.record(
                 Record(self._annotation, lambda held: {u: held[u] for u in held if u in uids})
             )
+
+    def _look_again(self, held: Key) -> None:
+        # An earlier release of the controller may have read another version, or other kinds.
+        for kind in self._engine.controller.reads:
+            if self._ctx and (kind.group, kind.kind) == (held.kind.group, held.kind.kind):
+                self._ctx.enqueue(held._replace(kind=kind))
 
     async def _let_go(self, key: Key, ctx: LoopContext) -> None:
         target = ctx.cache(key.kind).get(key.name, namespace=key.namespace)

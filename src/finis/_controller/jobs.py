@@ -11,18 +11,18 @@ from typing import Any, NoReturn
 import msgspec
 
 from finis._base.errors import Blocked, InputError, JobFailed
-from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._controller.controller import NAME
-from finis._controller.declare import not_owned, plain_manifest, waiting_for
+from finis._controller.declare import plain_manifest
 from finis._controller.needs import Create, Delete, Pause, Place, Record, RecordJob, Staged, World
+from finis._controller.reasons import not_owned, waiting_for
 from finis._rules.builtin import ORPHAN
 from finis._rules.children import Child, Standing, digest, may_reference, standing
 from finis._rules.jobs import Next, Run, due_at, job_name, next_for
 from finis._rules.records import read_record
+from finis.kinds import Job
 from finis.names import JOB_LABEL, JOBS_ANNOTATION
 
-JOB = Kind("batch/v1", "Job")
 # A cleanup's Job has no owner, so this is all that removes it if its object is deleted by force.
 _CLEANUP_JOB_TTL = 7 * 24 * 3600
 
@@ -39,9 +39,9 @@ class Jobs:
         self, name: str, manifest: Mapping[str, Any], every: float | None, *, cleanup: bool
     ) -> None:
         child, identity = self._declare(name, manifest, cleanup)
-        place = Place(JOB, child.namespace, child.name)
+        place = Place(Job, child.namespace, child.name)
         self.staged.jobs.add(place)
-        named = [job for job in self.world.made(JOB) if job.labels.get(JOB_LABEL) == name]
+        named = [job for job in self.world.made(Job) if job.labels.get(JOB_LABEL) == name]
         if outdated := [job for job in named if job.name != child.name]:
             _make_way(outdated)
         stored = read_record(self.obj, JOBS_ANNOTATION + self.controller).get(name)
@@ -92,7 +92,7 @@ class Jobs:
             manifest["spec"].setdefault("ttlSecondsAfterFinished", _CLEANUP_JOB_TTL)
         # Under foreground deletion the garbage collector removes any dependent at once.
         referenced = not cleanup and may_reference(self.obj, namespace)
-        return Child(JOB, namespace, metadata["name"], manifest, referenced, once=True), identity
+        return Child(Job, namespace, metadata["name"], manifest, referenced, once=True), identity
 
 
 def record_run(controller: str, name: str, run: Run) -> Record:

@@ -15,7 +15,7 @@ from finis._base.errors import Blocked, Conflict, Error, NamespaceTerminating, W
 from finis._base.objects import Object, view
 from finis._controller.commit import Again, Commit
 from finis._controller.context import Context
-from finis._controller.controller import Outcome
+from finis._controller.controller import PassOutcome
 from finis._controller.invoke import Handler, require_complete
 from finis._controller.needs import Fetch, Need, Pause, Staged
 from finis._controller.reasons import is_fault, reason_for
@@ -68,10 +68,14 @@ class Pass:
             engine.related.keep_only(self._key, self._world.asked)
         if engine.controller.after_pass and self._commit.in_scope:
             stored = None if isinstance(self._subject, Overtaken) else after
-            outcome = Outcome(view(before), stored and view(stored), self._error, self._write_error)
+            outcome = PassOutcome(
+                view(before), stored and view(stored), self._error, self._write_error
+            )
             await engine.controller.after_pass(outcome, engine.ctx.kube)
-        for error in (self._error, self._write_error):
-            if after and error and is_fault(error):
+        # The handler's own fault counts though the object is gone: it may have left a thread
+        # running, and only after a failed pass does a namesake wait for that.
+        for error in (self._error, after and self._write_error):
+            if error and is_fault(error):
                 raise error
         return self._after
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from finis._base.kind import Kind
 from finis._controller.controller import Controller
-from finis._controller.jobs import JOB
+from finis.kinds import Event, Job
 
 
 def rules_for(controller: Controller) -> list[Mapping[str, Any]]:
@@ -15,13 +14,13 @@ def rules_for(controller: Controller) -> list[Mapping[str, Any]]:
     rules: list[Mapping[str, Any]] = [
         {"kind": kind, "verbs": ["patch"]},
         {"kind": kind, "subresource": "status", "verbs": ["patch"]},
-        {"kind": Kind("v1", "Event"), "verbs": ["create"]},
+        {"kind": Event, "verbs": ["create"]},
     ]
     if controller.owns:
         # Clusters that enforce owner references' permissions ask this for blockOwnerDeletion.
         rules.append({"kind": kind, "subresource": "finalizers", "verbs": ["update"]})
     rules += [{"kind": owned, "verbs": ["create", "patch", "delete"]} for owned in controller.owns]
-    if JOB in controller.owns:
+    if Job in controller.owns:
         # For a failed Job's termination message.
         rules.append({"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]})
     return [*rules, *controller.rules]

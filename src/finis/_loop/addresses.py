@@ -41,7 +41,15 @@ def parse_listen(text: str) -> tuple[str | None, int]:
         raise InputError(
             f"{text!r} is no address: write HOST:PORT, or :8080 for every interface's port 8080"
         )
-    return match[1] or match[2] or None, int(match[3])
+    return check_host(match[1] or match[2]) or None, int(match[3])
+
+
+def check_host(host: str) -> str:
+    try:
+        host.encode("idna")
+    except UnicodeError:
+        raise InputError(f"{host!r} is no address: it is not a host's name or number") from None
+    return host
 
 
 def check_lease_duration(seconds: float) -> int:

@@ -25,7 +25,7 @@ class Cache(Generic[Spec]):
     def __init__(self, kind: Kind[Spec], informer: Informer) -> None:
         self._kind = kind
         self._informer = informer
-        self._ready = informer.answered if kind.optional else informer.listed
+        self._ready = informer.answered if kind._optional else informer.listed
 
     @property
     def ready(self) -> bool:

@@ -88,7 +88,7 @@ class Exposition(Collector):
             kind = informer.source.kind
             labels = (kind.group, kind.kind)
             sizes[labels] += len(informer.store)
-            absent = kind.optional and informer.answered.is_set() and informer.resource is None
+            absent = kind._optional and informer.answered.is_set() and informer.resource is None
             up[labels] = up.get(labels, True) and (absent or informer.trouble is None)
         yield _gauge("finis_cached_objects", "Objects in the caches.", "group kind", sizes)
         yield _gauge("finis_watch_up", "0 while a watch is failing.", "group kind", up)

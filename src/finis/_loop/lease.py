@@ -9,8 +9,8 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
+from finis import kinds
 from finis._base.errors import Forbidden
-from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.resource import Resource
 from finis._kube.api import Api
@@ -19,7 +19,7 @@ from finis._loop.shards import Shard
 from finis.names import RUNS_ANNOTATION
 
 # Spelled out, so that an election never waits for discovery behind other requests.
-LEASES = Resource(Kind("coordination.k8s.io/v1", "Lease"), "leases", namespaced=True)
+LEASES = Resource(kinds.Lease, "leases", namespaced=True)
 
 
 def clock() -> float:

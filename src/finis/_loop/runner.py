@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from finis._base import metrics
 from finis._base.backoff import backoff
-from finis._base.errors import Conflict, Error, InputError, Wait
+from finis._base.errors import Conflict, Error, InputError, NotServed, Wait
 from finis._base.objects import Change
 from finis._loop.context import LoopContext
 from finis._loop.loop import Key, Loop, Watch
@@ -235,7 +235,9 @@ class Runner:
 
     async def _resolve_doubts(self, key: Key) -> None:
         for (_, namespace, name), resource in self._doubts.get(key, {}).items():
-            await self.runtime.informers.reread(resource, namespace, name)
+            # A kind that has gone has no cache left to correct.
+            with suppress(NotServed):
+                await self.runtime.informers.reread(resource, namespace, name)
         self._doubts.pop(key, None)
 
     def _settle(self, ended: Pass) -> None:

@@ -12,7 +12,7 @@ from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._client.client import Client
 from finis._controller.controller import Controller
-from finis._controller.finish import finish, held_by
+from finis._controller.finish import finish
 from finis._rules.records import read_record
 from finis.cli import output
 from finis.cli.removals import is_blind
@@ -191,7 +191,7 @@ class Retirement:
 
 def _held_by(controller: Controller, obj: Object) -> tuple[str, ...]:
     try:
-        return held_by(controller, obj)
+        return controller._held(obj)
     except Exception as error:
         raise Error(
             f"cannot tell whether {obj} is {controller.name}'s: "

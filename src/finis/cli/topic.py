@@ -13,7 +13,7 @@ from click.core import ParameterSource
 from finis._base.errors import InputError
 from finis.cli import output
 from finis.cli.options import DURATION, Connection, connection_options
-from finis.cli.serving import Serving, serving_options
+from finis.cli.serving import Serving, checked_by, serving_options
 
 if TYPE_CHECKING:
     from finis.controllers.topic import Endpoints
@@ -153,7 +153,13 @@ def op(target: Target, action: Action) -> None:
 
 @command.command()
 @_target_options
-@click.option("--host", default="", metavar="ADDRESS", help="Listen here.  [default: everywhere]")
+@click.option(
+    "--host",
+    default="",
+    metavar="ADDRESS",
+    callback=checked_by("finis._loop.addresses", "check_host"),
+    help="Listen here.  [default: everywhere]",
+)
 @_variable(
     "--port",
     "PORT",

@@ -15,7 +15,7 @@ from finis._base.kind import Kind, kind_of
 from finis._base.objects import Object
 from finis._controller.controller import Controller
 from finis._controller.declare import as_json
-from finis._controller.jobs import JOB, record_run
+from finis._controller.jobs import record_run
 from finis._controller.needs import (
     Create,
     Delete,
@@ -33,6 +33,7 @@ from finis._controller.related import place_of
 from finis._rules.children import Child, desired, made_by
 from finis._rules.jobs import ending
 from finis._rules.records import read_record, record_text
+from finis.kinds import Job
 from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
 
 if TYPE_CHECKING:
@@ -139,7 +140,7 @@ class MemoryWorld:
         if found:
             manifest["metadata"]["uid"] = found.uid
             manifest |= {"status": found.status} if found.status else {}
-        elif child.kind == JOB:
+        elif child.kind == Job:
             # A retry has its predecessor's name, and is told from it by the UID.
             manifest["metadata"]["uid"] = str(uuid.uuid4())
         self._put(self._stored(manifest, child.kind, child.namespace))

@@ -62,7 +62,7 @@ def conditions(ctx: finis.Context) -> Iterator[None]:
             mark(ctx, "Ready", True)
 
 
-async def report(outcome: finis.Outcome, kube: finis.Client) -> None:
+async def report(outcome: finis.PassOutcome, kube: finis.Client) -> None:
     """Tell what a pass really stored, which its handler cannot know."""
     before, after, error = outcome.before, outcome.after, outcome.error
     if outcome.write_error:
