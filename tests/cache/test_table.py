@@ -88,3 +88,10 @@ def test_an_indexer_that_fails_does_so_for_its_reader_and_only_while_the_object_
         table.filed(strict, "")
     table.put((None, "b"), thing("b", "x"))
     assert sorted(table.filed(strict, "")) == [(None, "a"), (None, "b")]
+
+
+def test_an_object_that_keeps_changing_stays_decoded():
+    table = Table()
+    for _ in range(1000):
+        table.put((None, "busy"), thing("busy"))
+    assert decoded(table) == 1

@@ -4,8 +4,11 @@ import asyncio
 import threading
 from contextlib import suppress
 
+import pytest
+
 import finis
 from finis._base.objects import Change
+from finis._kube.watch import Listed
 from finis._loop.threads import Executor
 from finis.kinds import ClusterRole, ConfigMap, Job, Secret
 from finis.names import CONTROLLER_LABEL, HOLD_FINALIZER, OWNER_ANNOTATION
@@ -249,6 +252,79 @@ async def test_an_overtaken_object_is_cleaned_up_on_the_way_out_though_its_pass_
             engine_of(rig)._own_changed(Change("DELETED", widget, widget))
             assert not removed
     assert removed == [widget.uid]
+
+
+@pytest.mark.parametrize("handler", ["def", "to_thread"])
+async def test_a_cleanup_on_the_way_out_waits_for_the_thread_of_the_pass_before(rig, handler):
+    order, finish = [], threading.Event()
+
+    def make(obj, ctx):
+        order.append("make")
+        finish.wait(90)
+        order.append("made")
+
+    async def make_in_a_thread(obj, ctx):
+        await asyncio.to_thread(make, obj, ctx)
+
+    async def cleanup(obj, ctx):
+        order.append("remove")
+        return finis.DONE
+
+    async def finish_once_cancelled(running):
+        await asyncio.wait([running.task])
+        # Time for a cleanup that does not wait to show itself.
+        await asyncio.sleep(0.2)
+        finish.set()
+
+    asyncio.get_running_loop().set_default_executor(Executor())
+    operator = controller(make if handler == "def" else make_in_a_thread, cleanup)
+    async with asyncio.TaskGroup() as tasks, rig.running(operator, lease="lock"):
+        widget = await rig.held(await rig.make())
+        await until(lambda: order)
+        engine_of(rig)._own_changed(Change("DELETED", widget, widget))
+        tasks.create_task(finish_once_cancelled(*rig._runner.passes.values()))
+    assert order == ["make", "made", "remove"]
+
+
+async def test_cleanups_on_the_way_out_are_tried_again_and_keep_to_the_workers(rig):
+    order = []
+
+    async def cleanup(obj, ctx):
+        first = obj.name not in order
+        order.append(obj.name)
+        await asyncio.sleep(0.01)
+        order.append(obj.name)
+        if first:
+            raise finis.Wait("not yet", seconds=600)
+        return finis.DONE
+
+    async with rig.running(controller(None, cleanup), lease="lock", workers=1):
+        widgets = [await rig.held(await rig.make(name)) for name in "abc"]
+        await rig.settled()
+        # Told without a wake, as when the events come in just ahead of the signal.
+        for widget in widgets:
+            engine_of(rig)._own_changed(Change("DELETED", widget, widget))
+    assert order[::2] == order[1::2]
+    assert sorted(order[::2]) == list("aabbcc")
+
+
+async def test_a_watch_that_is_behind_another_on_a_kind_does_not_read_as_empty(rig):
+    seen = []
+
+    async def reconcile(obj, ctx):
+        seen.append((bool(ctx.get(ConfigMap, "input")), len(ctx.list(ConfigMap, selector="input"))))
+
+    manifest = config_map("input")
+    manifest["metadata"]["labels"] = {"input": "yes"}
+    await rig.kube.create(manifest)
+    async with rig.running(controller(reconcile, reads=[ConfigMap])):
+        await rig.when(await rig.make(), lambda o: o.status)
+        await rig.settled()
+        seen.clear()
+        # The watch of children has found the kind served again, and this one has yet to.
+        engine_of(rig).everything(ConfigMap)._informer._take(None, Listed([], ""))
+        await until(lambda: seen)
+    assert set(seen) == {(True, 1)}
 
 
 async def test_a_holder_that_goes_during_its_pass_leaves_no_hold(rig):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, KeysView
 
 from finis._base.kind import Kind
@@ -22,7 +22,7 @@ class Table:
 
     def __init__(self) -> None:
         self._rows: dict[Name, Object | bytes] = {}
-        self._recent: deque[Name] | None = deque()
+        self._recent: OrderedDict[Name, None] | None = OrderedDict()
         self._indexes: dict[Indexer, _Index] = {}
 
     def names(self) -> KeysView[Name]:
@@ -75,9 +75,10 @@ class Table:
 
     def _touch(self, name: Name) -> None:
         if self._recent is not None:
-            self._recent.append(name)
+            self._recent[name] = None
+            self._recent.move_to_end(name)
             if len(self._recent) > _DECODED:
-                idle = self._recent.popleft()
+                idle, _ = self._recent.popitem(last=False)
                 if isinstance(row := self._rows.get(idle), Object):
                     self._rows[idle] = raw_json(row)
 

@@ -34,7 +34,7 @@ class Invoker:
     def require_idle(self, key: Key) -> None:
         """A thread cannot be cancelled: while one that timed out runs, its name gets no pass."""
         if key in self._threads:
-            raise Error(f"a handler that took longer than {self._timeout:g}s is still running")
+            raise Error("a handler whose time ran out is still running")
 
     async def call(self, handler: Handler, obj: Object, ctx: Context) -> Any:
         if running := current_pass.get():

@@ -124,7 +124,7 @@ class LiveWorld:
     def get(self, place: Place, *, metadata_only: bool) -> Object | None:
         self._require_watched(place)
         self._depend(place)
-        cache = None if self.live else self._engine.everything(place.kind)
+        cache = self._cache_to_read(place.kind)
         return self._read(place, cache, metadata_only=metadata_only)
 
     @_on_event_loop
@@ -133,7 +133,7 @@ class LiveWorld:
         self._depend(query)
         if query in self._lists:
             return self._lists[query]
-        cache = None if self.live else self._engine.everything(query.kind)
+        cache = self._cache_to_read(query.kind)
         if cache is None:
             raise Fetch(query)
         listed = cache.list(namespace=query.namespace, selector=query.selector)
@@ -186,6 +186,11 @@ class LiveWorld:
         """Drop all that this pass fetched: a cleanup may have changed any of it for the next."""
         for fetched in (self._objects, self._lists, self._children):
             fetched.clear()
+
+    def _cache_to_read(self, kind: Kind) -> Cache | None:
+        cache = None if self.live else self._engine.everything(kind)
+        # Another watch of the kind may have been first to find it served; this one is still empty.
+        return cache if cache and cache.resource else None
 
     def _read(
         self, place: Place, cache: Cache | None, *, metadata_only: bool = False

@@ -36,7 +36,7 @@ class Runner:
         self.loop = loop
         self.queue = Queue(loop.name)
         self.passes: dict[Key, Pass] = {}
-        # Keys with work that no other process knows of. They get one more pass on the way out.
+        # Keys with work that no other process knows of. They get last passes on the way out.
         self.owed: set[Key] = set()
         self.subscriptions = Subscriptions(self)
         self.context = LoopContext(self, runtime.client_for(loop.field_manager or loop.name))
@@ -163,11 +163,25 @@ class Runner:
             await asyncio.sleep(0)
 
     async def _last_passes(self) -> None:
+        workers = asyncio.Semaphore(self.runtime.settings.workers)
+
+        async def pay(key: Key) -> None:
+            tries = 0
+            while key in self.owed:
+                # The pass that was cancelled a moment ago may have left a thread at work.
+                while self._has_thread(key):
+                    await asyncio.sleep(0.02)
+                async with workers:
+                    await self._pass(key)
+                if key in self.owed:
+                    tries += 1
+                    await asyncio.sleep(backoff(tries, first=0.1, most=1))
+
         if self._grace:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_PASS_SECONDS), asyncio.TaskGroup() as passes:
                     for key in self.owed:
-                        passes.create_task(self._pass(key))
+                        passes.create_task(pay(key))
 
     async def _pass(self, key: Key) -> None:
         name = self.loop.name
