@@ -112,6 +112,7 @@ async def life(plane, name, objects):
         seconds, cpu, peak = time.monotonic() - began, operator.cpu_seconds(), operator.mebibytes()
     events = plane.audit_events()[skipped:]
     verbs = [event["verb"] for event in events if event["user"]["username"] == operator.user]
+    assert len(verbs) >= objects, "the audit log has lost requests"
     reads = sum(verb in ("get", "list") for verb in verbs)
     return {
         "cpu_s": round(cpu, 2),

@@ -23,6 +23,12 @@ AUDIT_POLICY = {
         {"level": "Metadata"},
     ],
 }
+_AUDIT_FLAGS = (
+    "--audit-policy-file=audit-policy.json",
+    "--audit-log-path=audit.log",
+    # In MB. By default the server starts a new file at 100, and `audit_events` would lose the old.
+    "--audit-log-maxsize=1000000",
+)
 
 
 def etcd(port: int, peer_port: int) -> list[str]:
@@ -70,7 +76,7 @@ def api_server(port: int, etcd_port: int, *, audit: bool) -> list[str]:
         "--enable-aggregator-routing",
         "--enable-priority-and-fairness=false",
         "--profiling=false",
-        *(["--audit-policy-file=audit-policy.json", "--audit-log-path=audit.log"] if audit else []),
+        *(_AUDIT_FLAGS if audit else []),
     ]
 
 
