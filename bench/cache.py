@@ -15,7 +15,9 @@ from tests.support import eventually, new_namespace
 PROGRAMS = {
     "finis": ["cache_finis.py"],
     "finis, metadata only": ["cache_finis.py", "--metadata"],
+    "finis, listed by a handler": ["cache_finis.py", "--list"],
     "official client": ["cache_official.py"],
+    "official client, in pages": ["cache_official.py", "--paged"],
 }
 
 

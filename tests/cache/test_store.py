@@ -69,7 +69,7 @@ def test_a_relist_reports_a_replaced_uid_as_deleted_then_added():
         ("DELETED", "old", True),
         ("ADDED", "new", True),
     ]
-    assert store.replace([state("new", 3)], "4") == []
+    assert list(store.replace([state("new", 3)], "4")) == []
 
 
 def test_a_relist_reports_the_loss_of_what_only_a_reply_had_shown():

@@ -112,7 +112,9 @@ class Informer:
         if resource:
             self.listed.set()
         self.answered.set()
-        self._tell([*changes, None] if flipped else changes)
+        self._tell(changes)
+        if flipped:
+            self._tell((None,))
 
     def _tell(self, changes: Iterable[Change | None]) -> None:
         for change in changes:

@@ -6,8 +6,9 @@ so a pass reads what the last one wrote without waiting and without a request.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from finis._base.objects import Change, Object
 from finis._cache.table import Indexer, Name, Table
@@ -71,33 +72,29 @@ class Store:
         for name, ahead in list(self._ahead.items()):
             self._watched(name, ahead.watched)
 
-    def replace(self, objects: Iterable[Object], resource_version: str) -> list[Change]:
-        """Take a whole list, and say what it changes."""
+    def replace(self, objects: Iterable[Object], resource_version: str) -> Iterator[Change]:
+        """Take a whole list, and say what it changes. Read that before the store changes again."""
         cursor = _number(resource_version)
         if cursor < self._cursor:
             # The kind is gone or etcd was restored: the watch will never reach our versions.
             for pending in self._ahead.values():
                 pending.version, pending.gone = 0, False
         self._cursor = cursor
-        listed = {(obj.namespace, obj.name): obj for obj in objects}
-        changes = []
-        for name in [*listed, *((self._shown.names() | self._ahead.keys()) - listed.keys())]:
-            new, old, ahead = listed.get(name), self._shown.get(name), self._ahead.get(name)
-            if ahead:
-                old = ahead.written if ahead.version <= cursor else ahead.watched
-                earlier = ahead.watched
-                if earlier and all(earlier.uid != other.uid for other in (old, new) if other):
-                    # A reply showed its namesake, and the watch never told of its end.
-                    changes.append(Change("DELETED", earlier, earlier, listed=True))
-            elif old and new and (old.uid, old.resource_version) == (new.uid, new.resource_version):
-                continue
-            self._watched(name, new)
-            if old and not (new and new.uid == old.uid):
-                changes.append(Change("DELETED", old, old, listed=True))
-                old = None
-            if new:
-                changes.append(Change("MODIFIED" if old else "ADDED", new, old, listed=True))
-        return changes
+        unlisted = self._shown.names() | self._ahead.keys()
+        # A new object stands by its name alone, or a first list would be decoded all at once.
+        changes: list[Change | Name] = []
+        for obj in objects:
+            name = (obj.namespace, obj.name)
+            unlisted.discard(name)
+            changes += self._relisted(name, obj)
+        for name in unlisted:
+            changes += self._relisted(name, None)
+        return (
+            change
+            if isinstance(change, Change)
+            else Change("ADDED", cast("Object", self.watched(*change)), listed=True)
+            for change in changes
+        )
 
     def wrote(self, obj: Object, *, belongs: bool) -> None:
         """Take a write's reply. `belongs` is false where the watch would filter this state out."""
@@ -115,6 +112,25 @@ class Store:
         version, shown = _number(obj.resource_version), self._shown.get(name)
         if (shown and shown.uid == obj.uid) or (belongs and version > self._known(name)):
             self._run_ahead(name, obj, version, gone=True, show=None)
+
+    def _relisted(self, name: Name, new: Object | None) -> list[Change | Name]:
+        old, ahead = self._shown.get(name), self._ahead.get(name)
+        changes: list[Change | Name] = []
+        if ahead:
+            earlier = ahead.watched
+            old = ahead.written if ahead.version <= self._cursor else earlier
+            if earlier and all(earlier.uid != other.uid for other in (old, new) if other):
+                # A reply showed its namesake, and the watch never told of its end.
+                changes.append(Change("DELETED", earlier, earlier, listed=True))
+        elif old and new and (old.uid, old.resource_version) == (new.uid, new.resource_version):
+            return changes
+        self._watched(name, new)
+        if old and not (new and new.uid == old.uid):
+            changes.append(Change("DELETED", old, old, listed=True))
+            old = None
+        if new:
+            changes.append(Change("MODIFIED", new, old, listed=True) if old else name)
+        return changes
 
     def _known(self, name: Name) -> int:
         ahead = self._ahead.get(name)

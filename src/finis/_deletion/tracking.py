@@ -195,7 +195,7 @@ class _Feed:
                 elif isinstance(event, Seen):
                     self._note(event.object, gone=event.type == "DELETED")
 
-    async def _relisted(self, objects: Sequence[Object]) -> None:
+    async def _relisted(self, objects: Iterable[Object]) -> None:
         before, self._known, self._listed = self._known, {}, True
         for obj in objects:
             self._note(obj, gone=False)

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +15,8 @@ import msgspec
 
 from finis._base.backoff import backoff
 from finis._base.errors import ApiError, ConfigError, Error, Expired, NotFound, Unreachable
-from finis._base.objects import Change, Object, view
+from finis._base.kind import Kind
+from finis._base.objects import Change, Object, raw_json, view
 from finis._base.resource import Resource, url_path
 from finis._kube.api import METADATA, Api, selection
 from finis._kube.status import failure, is_too_new
@@ -28,8 +29,19 @@ _STARTING = 30.0
 class Listed(NamedTuple):
     """Everything that exists. It replaces all that was seen before."""
 
-    objects: list[Object]
+    objects: Iterable[Object]
     resource_version: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Packed:
+    """Decoded one by one: all at once would take memory that the process never gets to return."""
+
+    kind: Kind
+    rows: list[bytes]
+
+    def __iter__(self) -> Iterator[Object]:
+        return (Object(self.kind, row) for row in self.rows)
 
 
 class Seen(NamedTuple):
@@ -79,7 +91,7 @@ async def follow(
     kind = resource.kind
 
     async def relist(paged: bool) -> Listed:
-        objects: list[Object] = []
+        rows: list[bytes] = []
         async for page in api.pages(
             resource,
             namespace,
@@ -88,8 +100,8 @@ async def follow(
             metadata_only=metadata_only,
             paged=paged,
         ):
-            objects += filter(keep, page.objects) if keep else page.objects
-        return Listed(objects, page.resource_version)
+            rows += (raw_json(obj) for obj in page.objects if not keep or keep(obj))
+        return Listed(_Packed(kind, rows), page.resource_version)
 
     state, troubled = _Position(), False
     while True:
