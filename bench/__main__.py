@@ -2,13 +2,19 @@
 
 import asyncio
 import json
+import statistics
 import subprocess
 import sys
+from collections import defaultdict
 
 from bench import cache, lifecycle
 from bench.chart import draw
 from finis.testing import ControlPlane
 from tests.support import ROOT
+
+# A shared machine's speed drifts by a fifth within minutes, so the programs take turns.
+TURNS = 3
+LIVES = [(n, name) for n in (1000, 5000) for name in lifecycle.OPERATORS] + [(10_000, "finis")]
 
 
 def report(title, result):
@@ -16,8 +22,12 @@ def report(title, result):
     return result
 
 
+def median(runs):
+    return {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
+
+
 def main():
-    lives = {}
+    runs = defaultdict(list)
     with ControlPlane(audit=True) as plane:
         lifecycle.prepare(plane)
 
@@ -26,13 +36,14 @@ def main():
                 f"{job.__name__}, {objects}, {name}", asyncio.run(job(plane, name, objects))
             )
 
-        for objects in (1000, 5000):
-            for name in lifecycle.OPERATORS:
-                lives[name] = run(lifecycle.life, name, objects)
-        run(lifecycle.life, "finis", 10_000)
+        for objects, name in LIVES * TURNS:
+            runs[objects, name].append(run(lifecycle.life, name, objects))
+        for (objects, name), each in runs.items():
+            report(f"median life, {objects}, {name}", median(each))
         run(lifecycle.rounds, "finis", 250)
         races = {name: run(lifecycle.race, name, 1500) for name in lifecycle.OPERATORS}
         report("cache of 10000, MiB", cache.measure(plane, 10_000))
+    lives = {name: median(runs[5000, name]) for name in lifecycle.OPERATORS}
     panels = {
         "CPU seconds, 5,000 lives": {name: life["cpu_s"] for name, life in lives.items()},
         "Peak MiB, 5,000 lives": {name: life["peak_mib"] for name, life in lives.items()},

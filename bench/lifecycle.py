@@ -8,6 +8,7 @@ and counts the files left. `rounds` lives 20 times in one process, and prints it
 
 import argparse
 import asyncio
+import json
 import random
 import tempfile
 import time
@@ -106,12 +107,16 @@ async def started(plane, name):
 
 async def life(plane, name, objects):
     async with started(plane, name) as job:
-        operator, skipped = job.operator, len(plane.audit_events())
+        # By position in the file: parsed whole, the log of a long run takes gigabytes.
+        operator, log = job.operator, plane.directory / "audit.log"
+        skipped = log.stat().st_size
         at_start, began = operator.cpu_seconds(), time.monotonic()
         await job.life(objects)
         seconds, cpu, peak = time.monotonic() - began, operator.cpu_seconds(), operator.mebibytes()
-    events = plane.audit_events()[skipped:]
-    verbs = [event["verb"] for event in events if event["user"]["username"] == operator.user]
+    with log.open("rb") as lines:
+        lines.seek(skipped)
+        mark = f'"username":"{operator.user}"'.encode()
+        verbs = [json.loads(line)["verb"] for line in lines if mark in line]
     assert len(verbs) >= objects, "the audit log has lost requests"
     reads = sum(verb in ("get", "list") for verb in verbs)
     return {

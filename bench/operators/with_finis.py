@@ -11,7 +11,9 @@ Thing = finis.Kind("bench.finis.test/v1", "Thing")
 
 
 async def make(thing, ctx):
-    (STORE / thing.uid).write_text(thing.name)
+    # A reconcile runs again once its child exists, where the peers' handlers run once.
+    if not (file := STORE / thing.uid).exists():
+        file.write_text(thing.name)
     child = {"metadata": {"name": thing.name}, "data": {"file": thing.uid}}
     ctx.child({"apiVersion": "v1", "kind": "ConfigMap", **child})
     ctx.status["file"] = thing.uid
