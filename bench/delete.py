@@ -4,7 +4,8 @@
 
 Each is a process of its own, timed from start to end. The bare one lists, sends 32 DELETEs at a
 time with the policy that finis chooses, and watches until all have gone. It checks nothing, and
-looks for no dependents. The script exits 1 if a ratio of medians is over 1.5.
+looks for no dependents. The script exits 1 if a ratio of medians is over 1.5. kubectl runs once, at
+the end: it paces itself, so its time is long and hardly varies.
 """
 
 import argparse
@@ -69,7 +70,7 @@ async def timed(plane, kind, number, command):
             for index in range(number):
                 metadata = {"name": f"o{index}", "labels": {"bench": ""}}
                 tasks.create_task(kube.create({**head, "metadata": metadata}))
-        env = {"KUBECONFIG": str(plane.kubeconfig), "TOKEN": plane.token}
+        env = plane.environment() | {"TOKEN": plane.token}
         started = time.perf_counter()
         subprocess.run(command, env=env, capture_output=True, check=True)
         seconds = time.perf_counter() - started
@@ -98,6 +99,9 @@ def measure(plane, objects, rounds):
         print(f"{objects} {case}: bare {bare:.2f} s, finis {ours:.2f} s, ratio {ratios[-1]:.2f}")
         for name, seconds in times.items():
             print(f"  {name:6}", *(f"{each:.2f}" for each in seconds), flush=True)
+    command = ["kubectl", "delete", "widgets", "-l", "bench"]
+    seconds = asyncio.run(timed(plane, WIDGET, objects, command))
+    print(f"{objects} custom objects: kubectl {seconds:.1f} s", flush=True)
     return max(ratios)
 
 
