@@ -244,9 +244,13 @@ def test_bad_usage_names_the_cause(own_plane, arguments, code, saying):
     assert saying in done.stderr
 
 
-async def test_the_reason_of_a_finis_controller_is_shown(scene):
+@pytest.mark.parametrize(
+    ("stop", "reason", "advice"),
+    [(finis.Blocked, "Blocked", "Do what {} said"), (finis.Wait, "Waiting", "Give {} time")],
+)
+async def test_the_reason_of_a_finis_controller_is_shown(scene, stop, reason, advice):
     async def cleanup(obj, ctx):
-        raise finis.Blocked("take the tape out first")
+        raise stop("take the tape out first")
 
     name = unique("tapes")
     controller = finis.Controller(
@@ -269,7 +273,8 @@ async def test_the_reason_of_a_finis_controller_is_shown(scene):
     (found,) = diagnosis.blockers
     assert found.owner.manager == name
     assert (found.owner.state, found.remedies) == ("alive", ())
-    assert found.said[0] == (name, "Blocked", "take the tape out first")
+    assert found.said[0] == (name, reason, "take the tape out first")
+    assert found.advice.startswith(advice.format(name))
     assert "take the tape out first" in str(diagnosis)
 
 

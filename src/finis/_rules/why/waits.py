@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from finis import kinds, names
-from finis._base.diagnosis import Blocker, FinalizerOwner, awaits_release
+from finis._base.diagnosis import Blocker, FinalizerOwner, Said, awaits_release
 from finis._base.objects import Object, Ref
 from finis._base.text import duration
 from finis._rules import builtin
@@ -151,17 +151,21 @@ def _foreign(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
         detail = "Kubernetes never releases this finalizer from this place"
     elif finalizer.startswith(names.HOLD_FINALIZER):
         detail = "it is kept for the cleanup of other objects, and let go when they are gone"
-    advice = _advice(inquiry, obj, verdict)
+    advice = _advice(inquiry, obj, verdict, heard)
     blocker = Blocker(
         obj.ref, "finalizer", finalizer, (), detail, verdict.owner, heard, tuple(offered), advice
     )
     return Step((blocker,), notes=notes)
 
 
-def _advice(inquiry: Inquiry, obj: Object, verdict: owner.Verdict) -> str:
+def _advice(
+    inquiry: Inquiry, obj: Object, verdict: owner.Verdict, heard: tuple[Said, ...] = ()
+) -> str:
     manager = verdict.owner.manager
     name = manager if manager and not managers.is_generic(manager) else "its controller"
     if verdict.owner.state == "alive":
+        if any((entry.source, entry.reason) == (manager, "Blocked") for entry in heard):
+            return f"Do what {name} said: it is blocked until someone acts."
         return f"Give {name} time, or see what stops it in the log of {verdict.workload or name}."
     if verdict.stopped:
         return ""
