@@ -143,3 +143,7 @@ class Rig:
 
 def _states(objects):
     return {(obj.uid, obj.resource_version) for obj in objects}
+
+
+def engine_of(rig):
+    return rig._runner.loop.handle.__self__

@@ -12,7 +12,7 @@ from finis._kube.watch import Listed
 from finis._loop.threads import Executor
 from finis.kinds import ClusterRole, ConfigMap, Job, Secret
 from finis.names import CONTROLLER_LABEL, HOLD_FINALIZER, OWNER_ANNOTATION
-from tests.controller.rig import FINALIZER, Widget, config_map, controller
+from tests.controller.rig import FINALIZER, Widget, config_map, controller, engine_of
 from tests.controller.test_jobs import backing_up, end, job, migrating, next_pod
 from tests.support import until
 
@@ -30,10 +30,6 @@ class Gate:
     def shut(self):
         self.reached.clear()
         self.open.clear()
-
-
-def engine_of(rig):
-    return rig._runner.loop.handle.__self__
 
 
 async def test_a_stranger_that_comes_while_the_handler_runs_is_not_adopted(rig):
@@ -425,7 +421,7 @@ async def test_an_object_that_goes_during_a_blocked_pass_is_forgotten(rig):
         raise finis.Blocked("no")
 
     async with rig.running(controller(reconcile, None)):
-        engine = rig._runner.loop.handle.__self__
+        engine = engine_of(rig)
         widget = await rig.says(await rig.make(), "Blocked")
         await rig.settled()
         shut = True

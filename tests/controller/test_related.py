@@ -5,7 +5,7 @@ import json
 import finis
 from finis.kinds import ConfigMap, CustomResourceDefinition, Secret
 from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
-from tests.controller.rig import API, FINALIZER, config_map, controller
+from tests.controller.rig import API, FINALIZER, config_map, controller, engine_of
 from tests.support import crd_name, drop_version, install_crd, unique, until
 
 HELD = (HOLD_FINALIZER + "test",)
@@ -146,7 +146,7 @@ async def test_a_hold_outlasts_a_cache_that_has_missed_its_holder(rig):
             theirs = {name: record.replace(first.uid, second.uid)}
             await rig.kube.patch(second, {"metadata": {"annotations": theirs}})
             rig.proxy.forget()
-            rig._runner.loop.handle.__self__.holds.note(first, gone=True)
+            engine_of(rig).holds.note(first, gone=True)
             await until(lambda: rig.sent(verb="list", resource="widgets"))
             await rig.idle()
     assert not rig.sent(verb="write", resource="secrets")

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final, Generic
 
 from finis._base.errors import InputError
@@ -131,8 +132,12 @@ class Controller(Generic[Spec]):
             names = [name for name in names if name not in self.replaces]
         return tuple(names)
 
-    def _matches(self, obj: Object) -> bool:
-        return self.when(obj) if callable(self.when) else Selector(self.when).matches(obj.labels)
+    @cached_property
+    def _matches(self) -> Callable[[Object], bool]:
+        if callable(self.when):
+            return self.when
+        selector = Selector(self.when)
+        return lambda obj: selector.matches(obj.labels)
 
     def _loops(self) -> list[Loop]:
         """Fresh Loops that run this controller, its main one first."""

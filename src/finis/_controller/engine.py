@@ -12,7 +12,6 @@ from finis._base.errors import NotServed
 from finis._base.kind import Kind
 from finis._base.objects import Change, Object
 from finis._base.resource import Resource
-from finis._base.selectors import Selector
 from finis._controller.children import ChildWriter
 from finis._controller.controller import Controller
 from finis._controller.holds import Holds
@@ -39,13 +38,11 @@ class Engine:
         self.name = controller.name
         self.finalizers = frozenset(controller._finalizer_names)
         self.cleanups = {finalizer.name: finalizer for finalizer in controller.finalizers}
-        when = controller.when
-        selector = Selector(None if callable(when) else when)
         self.policy = Policy(
             tuple(self.cleanups),
             controller.replaces,
             CHILDREN_FINALIZER + self.name,
-            when if callable(when) else lambda obj: selector.matches(obj.labels),
+            controller._matches,
             lambda name, obj: (needed := self.cleanups[name].needed) is None or needed(obj),
         )
         self.related = Related(self._wake)
