@@ -18,7 +18,8 @@ from tests.loop.replicas import port_of, scrape
 from tests.loop.serving import config_map, serving
 from tests.support import eventually, until
 
-OBJECTS = int(os.environ.get("FINIS_SHARDED_OBJECTS", 90))
+# The namespace is random and is hashed too: with fewer, one of three shards gets half by chance.
+OBJECTS = int(os.environ.get("FINIS_SHARDED_OBJECTS", 150))
 
 
 @given(st.none() | st.text(), st.text(), st.integers(1, 20))
@@ -158,7 +159,7 @@ def test_killing_a_shard_and_going_from_3_to_4_loses_nothing_and_never_overlaps(
         sizes = [value("finis_cached_objects", kind=kind) for value in cached]
         print(kind, sizes)
         assert sum(sizes) == everything
-        assert max(sizes) < everything * 0.55
+        assert max(sizes) < everything / 2
 
     with churning(replicas):
         three[1].kill()
