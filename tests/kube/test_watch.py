@@ -221,7 +221,7 @@ async def test_a_server_restored_from_a_backup_is_listed_again(
         await until(lambda: name in [obj.name for obj in lists(events)[-1].objects])
 
 
-async def test_a_restart_loses_nothing_and_makes_no_kind_absent(own_plane):
+async def test_a_restart_loses_nothing_and_makes_no_kind_absent_or_forbidden(own_plane):
     kind = install_crd(own_plane, "restart.wire.test/v1", "Survivor")
     user = user_with_role(own_plane, "default", rule("list watch", "survivors", kind.group))
     survivor = {"apiVersion": kind.api_version, "kind": kind.kind}
@@ -235,6 +235,8 @@ async def test_a_restart_loses_nothing_and_makes_no_kind_absent(own_plane):
                     admin._api.discovery.invalidate()
                     with contextlib.suppress(finis.Unreachable, finis.ApiError):
                         await admin.resource(kind)
+                    (listed,) = await asyncio.gather(kube.list(kind), return_exceptions=True)
+                    assert not isinstance(listed, finis.Forbidden | finis.NotServed)
             finally:
                 await restart
         create(own_plane, survivor | {"metadata": {"name": "after"}}, "default")

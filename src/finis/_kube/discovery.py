@@ -23,10 +23,6 @@ _AGGREGATED = ",".join(
     for version in ("v2", "v2beta1")
 )
 _WHAT = "discover the cluster's kinds"
-# Only the checks of start-up matter here.
-_READY = "/readyz?" + "&".join(
-    f"exclude={check}" for check in ("etcd", "etcd-readiness", "kms-providers", "shutdown")
-)
 _STARTING = "the API server is not ready, and may not know all its kinds yet"
 STILL_STARTING = Unseen("custom resources", _STARTING)
 
@@ -186,11 +182,8 @@ class Discovery:
             return outcome[1]
 
     async def _fetch(self) -> Catalog:
-        ready = await self._readiness()
+        complete = await self._transport.has_started(_WHAT)
         roots = await _together(self._get(path, _Root) for path in ("/api", "/apis"))
-        # A gateway may refuse that path for good. So does a starting server for a moment, until it
-        # has read the RBAC rules, but then it would not have answered discovery.
-        complete = ready in (200, 400, 404) or ready == 403 == await self._readiness()
         versions: dict[str, _Version] = {}
         unread: list[str] = []
         for root in roots:
@@ -218,16 +211,6 @@ class Discovery:
         served = (name for name in versions if name not in broken)
         resources = (r for name in served for r in _resources(name, versions[name]))
         return Catalog(resources, broken, complete=complete)
-
-    async def _readiness(self) -> int:
-        """A server that is starting answers discovery, without the CRDs that it has yet to read."""
-        try:
-            await self._transport.request("GET", _READY, what=_WHAT, accept="*/*", repeatable=True)
-        except ApiError as error:
-            if error.code not in (400, 403, 404, 500):
-                raise
-            return error.code
-        return 200
 
     async def _get(self, path: str, shape: type[T]) -> T:
         accept = f"{_AGGREGATED},{JSON}" if shape is _Root else JSON

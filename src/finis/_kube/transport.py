@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from urllib.parse import urlencode
 
 import aiohttp
@@ -23,6 +23,7 @@ from yarl import URL
 from finis._base.backoff import backoff
 from finis._base.errors import ApiError, Error, Unreachable
 from finis._base.text import printable
+from finis._kube import startup
 from finis._kube.auth import Credentials, Identity
 from finis._kube.config import Config
 from finis._kube.pool import Pool
@@ -53,6 +54,10 @@ class _Shared:
     date: str = ""
     dated: float = 0.0
     answered: bool = False
+    # Each lost connection may be a restart. How many there were, and how many there had been when
+    # the server was last found to have started.
+    losses: int = 0
+    outlived: int = 0
 
 
 class Transport:
@@ -110,6 +115,13 @@ class Transport:
             return datetime.now(UTC)
         return then + timedelta(seconds=time.monotonic() - self._shared.dated)
 
+    async def has_started(self, what: str) -> bool:
+        shared, losses = self._shared, self._shared.losses
+        get = partial(self.request, "GET", what=what, accept="*/*", repeatable=True, probe=True)
+        if started := await startup.has_started(get):
+            shared.outlived = max(shared.outlived, losses)
+        return started
+
     async def request(
         self,
         method: str,
@@ -123,13 +135,14 @@ class Transport:
         repeatable: bool,
         sensitive: bool = False,
         quiet: bool = False,
+        probe: bool = False,
         before_send: Callable[[], None] | None = None,
     ) -> bytes:
         """The body of a successful reply. `what` completes "cannot ..." in an error.
 
         Only a `repeatable` request is sent again once the server may have acted on it. With
         `sensitive`, errors and warnings leave out whatever could quote the body. `quiet` drops the
-        server's warnings.
+        server's warnings. A `probe` takes a 403 at its word, even after a lost connection.
         """
         url = self._url(path, params)
         media_type = None if body is None else content_type
@@ -147,7 +160,7 @@ class Transport:
                 elif limits.total:
                     left = max(deadline - time.monotonic(), min(1, self._timeout))
                     limits = aiohttp.ClientTimeout(total=left, sock_connect=limits.sock_connect)
-                headers = identity.headers(accept, media_type)
+                headers, outlived = identity.headers(accept, media_type), self._shared.outlived
                 try:
                     async with await self._send(
                         self._calls, method, url, identity, headers, body, limits, what
@@ -173,6 +186,11 @@ class Transport:
                 renewed = True
                 if await self._credentials.renew(identity) is not identity:
                     continue
+            if isinstance(error, ApiError) and not probe and self._doubts(error, outlived):
+                # Even if it has started by now, it may not have when it refused.
+                if await self.has_started(what) and time.monotonic() < deadline:
+                    continue
+                error, retries = startup.as_outage(error, what), _RETRIES
             failures += 1
             pause = max(asked, backoff(failures, first=0.1, most=2))
             if failures > retries or time.monotonic() + pause >= deadline:
@@ -190,9 +208,9 @@ class Transport:
         url = self._url(path, params)
         silence = self.watch_timeout
         limits = aiohttp.ClientTimeout(sock_connect=self._limits.sock_connect, sock_read=silence)
-        identity = await self._credentials.current()
-        for renewed in (False, True):
-            headers = identity.headers(accept, None)
+        identity, renewed = await self._credentials.current(), False
+        while True:
+            headers, outlived = identity.headers(accept, None), self._shared.outlived
             try:
                 # sock_read does not cover a proxy that accepts the connection and says nothing.
                 async with asyncio.timeout(silence):
@@ -208,11 +226,15 @@ class Transport:
             self._warn(reply, None)
             if reply.status == 200:
                 break
-            refused = identity
-            if reply.status == 401 and not renewed:
-                identity = await self._credentials.renew(refused)
-            if identity is refused:
-                raise _refusal(what, reply, content, False)
+            error, refused = _refusal(what, reply, content, False), identity
+            if error.code == 401 and not renewed:
+                identity, renewed = await self._credentials.renew(refused), True
+                if identity is not refused:
+                    continue
+            if not self._doubts(error, outlived):
+                raise error
+            if not await self.has_started(what):
+                raise startup.as_outage(error, what)
 
         async def read() -> bytes:
             try:
@@ -228,6 +250,10 @@ class Transport:
             if reply.connection and reply.connection.transport:
                 reply.connection.transport.abort()
             reply.release()
+
+    def _doubts(self, error: ApiError, outlived: int) -> bool:
+        """Whether a starting server may have refused, given what was known when it was asked."""
+        return error.code == 403 and outlived < self._shared.losses
 
     def _session(self) -> aiohttp.ClientSession:
         session = aiohttp.ClientSession(
@@ -307,6 +333,7 @@ class Transport:
         fault: Exception,
         waited: float,
     ) -> Unreachable:
+        self._shared.losses += 1
         if isinstance(session.connector, Pool):
             session.connector.doubt()
         if method:

@@ -183,7 +183,8 @@ class _Position:
             self.version = None
             self.relists += 1
         elif code in (401, 403):
-            # A server that is starting refuses everyone until it has read the RBAC rules.
+            # The transport asks a server that refuses whether it is still starting. But behind a
+            # load balancer another may answer, and a starting server also refuses OIDC tokens.
             return self.was_down is not None and time.monotonic() - self.was_down < _STARTING
         elif code is not None and code < 500:
             return code in (408, 429)
