@@ -105,7 +105,7 @@ class Record:
         tls.load_cert_chain(plane.directory / "server.crt", plane.directory / "server.key")
         keys = {"key": b"/registry/", "range_end": b"/registry0"}
         request = {name: base64.b64encode(key).decode() for name, key in keys.items()}
-        url = f"https://127.0.0.1:{plane._etcd_port}/v3/watch"
+        url = f"https://127.0.0.1:{plane._etcd.port}/v3/watch"
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), read_bufsize=1 << 24) as session,
             session.post(url, json={"create_request": request}, ssl=tls) as reply,

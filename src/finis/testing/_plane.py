@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import http.client
 import json
 import os
 import secrets
 import shutil
 import socket
-import ssl
 import subprocess
 import sys
 import tempfile
@@ -30,6 +28,7 @@ from finis.testing._credentials import (
     write_kubeconfig,
     write_private,
 )
+from finis.testing._endpoint import Endpoint
 from finis.testing._processes import ProcessGroup
 
 _START_SECONDS = 240
@@ -98,7 +97,7 @@ class ControlPlane:
             port, etcd_port, peer_port = (self._reserve_port() for _ in range(3))
             self._write_files(directory, binaries, port, etcd_port)
             self._spawn("etcd", _servers.etcd(etcd_port, peer_port))
-            self._await("etcd", lambda: self._send(etcd_port, "GET", "/health", etcd=True))
+            self._await("etcd", lambda: self._etcd.send("GET", "/health"))
             self._start_api_server()
             self._check_version()
             self._spawn("kube-controller-manager", _servers.controller_manager())
@@ -134,7 +133,7 @@ class ControlPlane:
         if method == "PATCH" and not content_type:
             content_type = f"application/{'json' if isinstance(body, list) else 'merge'}-patch+json"
         headers = {"Content-Type": content_type or "application/json", "Accept": accept}
-        return self._send(self._port, method, path, body, headers)
+        return self._api.send(method, path, body, headers)
 
     def kubectl(self, *arguments: str | os.PathLike[str], input: str | None = None) -> str:
         """Run kubectl as the administrator and return what it prints. Raises if it fails."""
@@ -223,7 +222,7 @@ class ControlPlane:
         """Discard etcd's history, so that continue tokens and old resourceVersions expire."""
 
         def call(method: str, body: object) -> Any:
-            return self._send(self._etcd_port, "POST", f"/v3/kv/{method}", body, etcd=True)
+            return self._etcd.send("POST", f"/v3/kv/{method}", body)
 
         key = base64.b64encode(b"compact_rev_key").decode()
         revision = call("put", {"key": key, "value": inline(b"0")})["header"]["revision"]
@@ -281,12 +280,14 @@ class ControlPlane:
 
     def _load(self, directory: Path) -> None:
         state = json.loads((directory / STATE_FILE).read_bytes())
-        self._port: int = state["port"]
-        self._etcd_port: int = state["etcd"]
+        self._api = Endpoint(directory, state["port"], state["token"])
+        self._etcd = Endpoint(directory, state["etcd"])
+        self._stack.callback(self._api.close)
+        self._stack.callback(self._etcd.close)
         self.directory = directory
         self.kubeconfig = directory / "kubeconfig"
         self.ca_file = directory / "ca.crt"
-        self.server = f"https://127.0.0.1:{self._port}"
+        self.server = f"https://127.0.0.1:{self._api.port}"
         self.token = state["token"]
         self.binaries = Path(state["binaries"])
 
@@ -313,9 +314,9 @@ class ControlPlane:
         process.wait()
 
     def _start_api_server(self) -> None:
-        flags = _servers.api_server(self._port, self._etcd_port, audit=self._audit)
+        flags = _servers.api_server(self._api.port, self._etcd.port, audit=self._audit)
         self._spawn("kube-apiserver", [*flags, *self._flags])
-        self._await("kube-apiserver", lambda: self._send(self._port, "GET", "/readyz"))
+        self._await("kube-apiserver", lambda: self._api.send("GET", "/readyz"))
 
     def _check_version(self) -> None:
         found = self.request("GET", "/version")["gitVersion"]
@@ -338,7 +339,7 @@ class ControlPlane:
             try:
                 probe()
                 return
-            except (OSError, http.client.HTTPException, ApiError) as error:
+            except (OSError, ApiError) as error:
                 if time.monotonic() > deadline:
                     raise self._failure(name, f"is not ready after {_START_SECONDS} s") from error
             time.sleep(0.1)
@@ -349,36 +350,3 @@ class ControlPlane:
     def _failure(self, name: str, what: str) -> PlaneError:
         lines = (self.directory / f"{name}.log").read_text(errors="replace").splitlines()
         return PlaneError("\n  ".join([f"{name} {what}. The end of its log:", *lines[-10:]]))
-
-    def _send(
-        self,
-        port: int,
-        method: str,
-        path: str,
-        body: object = None,
-        headers: Mapping[str, str] | None = None,
-        *,
-        etcd: bool = False,
-    ) -> Any:
-        tls = ssl.create_default_context(cafile=self.ca_file)
-        headers = {"User-Agent": "finis-plane", **(headers or {})}
-        if etcd:
-            tls.load_cert_chain(self.directory / "server.crt", self.directory / "server.key")
-        else:
-            headers["Authorization"] = f"Bearer {self.token}"
-        connection = http.client.HTTPSConnection("127.0.0.1", port, context=tls, timeout=90)
-        with contextlib.closing(connection):
-            connection.request(method, path, None if body is None else json.dumps(body), headers)
-            response = connection.getresponse()
-            text = response.read().decode()
-        is_json = "json" in response.headers.get_content_type()
-        reply = json.loads(text) if is_json else text
-        if response.status >= 400:
-            status = reply if isinstance(reply, dict) else {"message": text}
-            raise ApiError(
-                f"{method} {path}",
-                code=response.status,
-                reason=status.get("reason", ""),
-                message=status.get("message", ""),
-            )
-        return reply
