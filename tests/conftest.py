@@ -25,7 +25,11 @@ AMBIENT = ("KUBE", "GOOGLE_", "GCLOUD_", "CLOUDSDK_", "GCE_", "PUBSUB_", "XDG_")
 TERMINAL = {"NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "LINES"}
 # The folders that share a worker, and so a control plane, in lanes of about equal length. The rest
 # are the fourth. Fixed lanes make the order of tests on each plane the same in every run.
-LANES = [{"delete", "why"}, {"controller", "metacontroller"}, {"loop", "testing", "topic"}]
+LANES = [
+    {"delete", "why", "kube", "client"},
+    {"controller", "metacontroller"},
+    {"loop", "topic", "release", "retire", "cli"},
+]
 
 
 def pytest_configure(config):
