@@ -178,14 +178,20 @@ class Rig:
 
     def poke(self, parent, hook="sync"):
         """Have a whole pass run over the parent as things are now. Returns its call."""
-        # The second pass cannot start before the first has ended.
-        for token in (unique("poke"), unique("poke")):
-            self.patch(parent, {"metadata": {"annotations": {"poke": token}}})
-            seen = eventually(
-                lambda: [c for c in self.hooks.calls(hook) if token.encode() in c.text],  # noqa: B023
-                "a pass",
-            )
-        return seen[0]
+
+        def conflicts():
+            writes = self.writes(name=parent["metadata"]["name"], resource=TYPES[parent["kind"]][1])
+            return sum(request.status == 409 for request in writes)
+
+        def undisturbed():
+            before = conflicts()
+            self._wake(parent, hook)
+            # The second pass cannot start before the first has ended. But the patch that wakes it
+            # can land under the first, which then loses its write to the parent and ends early.
+            call = self._wake(parent, hook)
+            return conflicts() == before and call
+
+        return eventually(undisturbed, "a pass that loses no write")
 
     def rest(self, seconds=0.3):
         """Wait until no hook is called and nothing is written. A loop never gets there."""
@@ -197,6 +203,14 @@ class Rig:
             return time.monotonic() - since > seconds
 
         eventually(quiet, "the Metacontroller to come to rest", timeout=60)
+
+    def _wake(self, parent, hook):
+        token = unique("poke")
+        self.patch(parent, {"metadata": {"annotations": {"poke": token}}})
+        return eventually(
+            lambda: [call for call in self.hooks.calls(hook) if token.encode() in call.text],
+            "a pass",
+        )[0]
 
     def _controller(self, kind, name, spec):
         hooks = {hook: spec.pop(hook) for hook in ("sync", "finalize", "customize") if hook in spec}
