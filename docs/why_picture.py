@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.console import Console
 
 import finis.sync
-from finis._base.report import Span, explain
+from finis._diagnosis.layout import Span, explain
 from finis.cli.report import draw
 from finis.kinds import Namespace
 from finis.testing import ControlPlane

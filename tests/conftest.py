@@ -26,9 +26,9 @@ TERMINAL = {"NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "LINES"}
 # The folders that share a worker, and so a control plane, in lanes of about equal length. The rest
 # are the fourth. Fixed lanes make the order of tests on each plane the same in every run.
 LANES = [
-    {"delete", "why", "kube", "client"},
+    {"deletion", "diagnosis", "kube", "client"},
     {"controller", "metacontroller"},
-    {"loop", "topic", "release", "retire", "cli"},
+    {"loop", "run", "manifests", "topic", "release", "retire", "cli"},
 ]
 
 

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from bench.chaos.plan import FOREIGN, Life, Part
 from bench.chaos.record import History, Record
-from finis._controller.crd import crd_for
+from finis._manifests.crd import crd_for
 from finis.controllers import metacontroller, topic
 from tests.topic.pubsub import PROJECT, LocalPubSub
 

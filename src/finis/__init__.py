@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from finis import kinds as kinds
     from finis import names as names
     from finis import sync as sync
-    from finis._base.diagnosis import Blocker, Diagnosis, FinalizerOwner, Remedy, Said
+    from finis._base.builtin import is_builtin_finalizer
     from finis._base.errors import (
         ApiError,
         Blocked,
@@ -36,12 +36,12 @@ if TYPE_CHECKING:
     from finis._client.connect import connect
     from finis._controller.context import Context
     from finis._controller.controller import DONE, Controller, Done, Finalizer, PassOutcome
-    from finis._controller.program import run
-    from finis._controller.serve import serve
+    from finis._diagnosis.result import Blocker, Diagnosis, FinalizerOwner, Remedy, Said
     from finis._loop.cache import Cache
     from finis._loop.context import LoopContext
     from finis._loop.loop import Key, Loop, Watch
-    from finis._rules.builtin import is_builtin_finalizer
+    from finis._run.program import run
+    from finis._run.serve import serve
 
 __version__ = "0.1.0"
 
@@ -99,7 +99,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "_base.diagnosis": "Blocker Diagnosis FinalizerOwner Remedy Said",
+    "_diagnosis.result": "Blocker Diagnosis FinalizerOwner Remedy Said",
     "_base.errors": (
         "ApiError Blocked ConfigError Conflict Error Forbidden InputError Invalid "
         "InvalidSpec JobFailed NamespaceTerminating NotFound NotOwned NotServed Refused "
@@ -113,12 +113,12 @@ _HOMES = {
     "_client.connect": "connect",
     "_controller.context": "Context",
     "_controller.controller": "DONE Controller Done Finalizer PassOutcome",
-    "_controller.program": "run",
-    "_controller.serve": "serve",
+    "_run.program": "run",
+    "_run.serve": "serve",
     "_loop.cache": "Cache",
     "_loop.context": "LoopContext",
     "_loop.loop": "Key Loop Watch",
-    "_rules.builtin": "is_builtin_finalizer",
+    "_base.builtin": "is_builtin_finalizer",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any name.

@@ -5,7 +5,7 @@ import dataclasses
 from contextlib import asynccontextmanager, suppress
 
 import finis
-from finis._rules.conditions import reason_of
+from finis._controller.rules.conditions import reason_of
 from finis.kinds import ConfigMap
 from tests.support import until
 

@@ -3,7 +3,7 @@
 import pytest
 
 import finis
-from finis._rules import jobs
+from finis._controller.rules import jobs
 from finis.kinds import Job, Namespace, Pod
 from tests.controller.rig import controller
 from tests.support import until

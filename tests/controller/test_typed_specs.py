@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 import finis
-from finis._controller.crd import crd_for, plural_of
+from finis._manifests.crd import crd_for, plural_of
 from tests.controller.rig import API, controller
 from tests.support import until
 

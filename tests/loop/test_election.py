@@ -17,7 +17,7 @@ from tests.support import rule, unique, until, user_with_role
 @pytest.fixture(autouse=True)
 def _no_exit(monkeypatch):
     """Here, the process that a lost Lease would end is pytest's."""
-    monkeypatch.setattr("finis._loop.watchdog.Watchdog._enforce_lease", lambda self: None)
+    monkeypatch.setattr("finis._run.watchdog.Watchdog._enforce_lease", lambda self: None)
 
 
 async def test_guarantee_10_a_pass_does_not_resume_after_a_pause_past_the_deadline(kube):

@@ -5,7 +5,7 @@ import functools
 import json
 
 from finis import ApiError
-from finis._controller.crd import crd_for
+from finis._manifests.crd import crd_for
 from finis.controllers.topic import Topic
 from tests.support import create, eventually, get, run_finis, start_finis
 from tests.topic.pubsub import PROJECT

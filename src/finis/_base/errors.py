@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from finis._base.diagnosis import Diagnosis
     from finis._base.objects import Object
+    from finis._diagnosis.result import Diagnosis
 
 SHORTEST_WAIT = 0.05
 

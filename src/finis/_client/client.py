@@ -8,17 +8,17 @@ from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from typing import Any, Literal, overload
 
-from finis._base.diagnosis import Diagnosis, FinalizerOwner
 from finis._base.errors import InputError, NotFound
 from finis._base.kind import Kind, Spec, kind_of
 from finis._base.objects import Change, Object, Ref
 from finis._base.resource import Resource, Unseen
 from finis._base.selectors import Selector, SelectorLike
 from finis._client.events import Events
-from finis._deletion.delete import delete_object
-from finis._deletion.finalizers import add_finalizers, remove_finalizers, require_uid
-from finis._deletion.scan import scan
+from finis._diagnosis.result import Diagnosis, FinalizerOwner
 from finis._kube.api import Api, Patch
+from finis._kube.delete import delete_object
+from finis._kube.finalizers import add_finalizers, remove_finalizers, require_uid
+from finis._kube.scan import scan
 from finis._kube.watch import changes
 
 _PROPAGATION = {"background": "Background", "foreground": "Foreground", "orphan": "Orphan"}
@@ -269,7 +269,7 @@ class Client:
         self, target: Object | Kind, name: str | None = None, *, namespace: str | None = None
     ) -> Diagnosis:
         """What keeps an object from going, or what a delete would wait for. Changes nothing."""
-        from finis._deletion.why import diagnose
+        from finis._diagnosis.why import diagnose
 
         return (await diagnose(self._api, [self._ref(target, name, namespace)]))[0]
 
@@ -277,7 +277,7 @@ class Client:
         self, pairs: Sequence[tuple[Object, str]]
     ) -> builtins.list[FinalizerOwner]:
         """For each object and finalizer: whose it is, and whether that controller still runs."""
-        from finis._deletion.why import finalizer_owners
+        from finis._diagnosis.why import finalizer_owners
 
         return await finalizer_owners(self._api, pairs)
 

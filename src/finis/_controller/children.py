@@ -8,9 +8,7 @@ from typing import Any
 from finis._base.errors import NotFound
 from finis._base.groups import is_custom
 from finis._base.objects import Change, Object
-from finis._deletion.finalizers import edit, require_uid, require_version
-from finis._kube.api import Api, Patch
-from finis._rules.children import (
+from finis._controller.rules.children import (
     Child,
     Manifest,
     Standing,
@@ -19,7 +17,9 @@ from finis._rules.children import (
     desired,
     ownership,
 )
-from finis._rules.takeover import take_over_fields
+from finis._controller.rules.takeover import take_over_fields
+from finis._kube.api import Api, Patch
+from finis._kube.finalizers import edit, require_uid, require_version
 from finis.names import DIGEST_ANNOTATION, OWNER_ANNOTATION
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from finis._base.builtin import ORPHAN
 from finis._base.errors import ApiError, Conflict, Error, Forbidden, Invalid, NamespaceTerminating
 from finis._base.groups import is_custom
 from finis._base.kind import Kind
@@ -33,13 +34,12 @@ from finis._controller.needs import (
 )
 from finis._controller.reasons import ORPHANING, waiting_for
 from finis._controller.related import place_of
+from finis._controller.rules.children import Child, Standing, standing
+from finis._controller.rules.conditions import Reason, Status, reason_of
+from finis._controller.rules.finalizers import Add
+from finis._controller.rules.jobs import ending
 from finis._controller.subject import Gone, Overtaken, Subject
 from finis._controller.world import LiveWorld
-from finis._rules.builtin import ORPHAN
-from finis._rules.children import Child, Standing, standing
-from finis._rules.conditions import Reason, Status, reason_of
-from finis._rules.finalizers import Add
-from finis._rules.jobs import ending
 from finis.kinds import Job, Pod
 from finis.names import JOB_LABEL, JOBS_ANNOTATION
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from finis._base.builtin import ORPHAN
 from finis._base.errors import SHORTEST_WAIT, Blocked, InputError, NotServed, Wait
 from finis._base.kind import Kind, Spec, kind_of
 from finis._base.objects import Object, describe, view
@@ -31,10 +32,9 @@ from finis._controller.needs import (
     World,
 )
 from finis._controller.reasons import ORPHANING, not_owned, waiting_for
-from finis._rules.builtin import ORPHAN
-from finis._rules.children import Child, Standing, field_path, may_reference, standing
-from finis._rules.conditions import Reason, make_condition, put_condition
-from finis._rules.records import read_record
+from finis._controller.rules.children import Child, Standing, field_path, may_reference, standing
+from finis._controller.rules.conditions import Reason, make_condition, put_condition
+from finis._controller.rules.records import read_record
 from finis.kinds import Job
 from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION, JOB_LABEL, PINS_ANNOTATION
 

@@ -10,11 +10,11 @@ from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final, Generic
 
+from finis._base.builtin import is_builtin_finalizer
 from finis._base.errors import InputError
 from finis._base.kind import Kind, Spec
 from finis._base.objects import Object, view
 from finis._base.selectors import Selector, SelectorLike
-from finis._rules.builtin import is_builtin_finalizer
 from finis.names import CHILDREN_FINALIZER
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from finis._base.errors import InputError
-from finis._rules.children import Manifest
+from finis._controller.rules.children import Manifest
 from finis.names import DIGEST_ANNOTATION
 
 # A handler may start from an object that it read; these are the server's to set.

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from finis._base import metrics
+from finis._base.builtin import ORPHAN
 from finis._base.errors import NotServed
 from finis._base.kind import Kind
 from finis._base.objects import Change, Object
@@ -19,14 +20,13 @@ from finis._controller.invoke import Invoker
 from finis._controller.passes import Pass
 from finis._controller.rbac import rules_for
 from finis._controller.related import Related
+from finis._controller.rules.children import parent_of
+from finis._controller.rules.finalizers import Policy
 from finis._controller.status import StatusWriter
 from finis._controller.subject import Overtaken, Subject
 from finis._loop.cache import Cache
 from finis._loop.context import LoopContext
 from finis._loop.loop import Key, Loop, Watch
-from finis._rules.builtin import ORPHAN
-from finis._rules.children import parent_of
-from finis._rules.finalizers import Policy
 from finis.names import CHILDREN_FINALIZER, CONTROLLER_LABEL, OWNER_LABEL
 
 _log = logging.getLogger("finis")

@@ -20,13 +20,13 @@ from finis._base.errors import Blocked, InputError, Wait
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._controller.needs import Record
+from finis._controller.rules.records import read_record
 from finis._controller.subject import Gone, Overtaken, Subject
-from finis._deletion.finalizers import add_finalizers, remove_finalizers
-from finis._deletion.together import Batched
 from finis._kube.api import Api
+from finis._kube.concurrency import Batched
+from finis._kube.finalizers import add_finalizers, remove_finalizers
 from finis._loop.context import LoopContext
 from finis._loop.loop import Key, Loop
-from finis._rules.records import read_record
 from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
 
 if TYPE_CHECKING:

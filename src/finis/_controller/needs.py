@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.selectors import Selector
-from finis._rules.children import Child
-from finis._rules.conditions import Status
-from finis._rules.jobs import Run
+from finis._controller.rules.children import Child
+from finis._controller.rules.conditions import Status
+from finis._controller.rules.jobs import Run
 
 if TYPE_CHECKING:
     from finis._client.client import Client

@@ -19,11 +19,11 @@ from finis._controller.controller import PassOutcome
 from finis._controller.invoke import Handler, require_complete
 from finis._controller.needs import Fetch, Need, Pause, Staged
 from finis._controller.reasons import is_fault, reason_for
+from finis._controller.rules.conditions import reason_of
+from finis._controller.rules.finalizers import Add, CleanUp, Drop, Ignore, Reconcile, next_step
 from finis._controller.subject import Gone, Overtaken, Subject
 from finis._controller.world import LiveWorld
 from finis._loop.loop import Key
-from finis._rules.conditions import reason_of
-from finis._rules.finalizers import Add, CleanUp, Drop, Ignore, Reconcile, next_step
 
 if TYPE_CHECKING:
     from finis._controller.engine import Engine

@@ -15,8 +15,8 @@ from finis._base.errors import (
 )
 from finis._base.objects import Object
 from finis._controller.needs import Pause
-from finis._rules.children import Standing, standing
-from finis._rules.conditions import Reason
+from finis._controller.rules.children import Standing, standing
+from finis._controller.rules.conditions import Reason
 from finis.names import OWNER_ANNOTATION
 
 ORPHANING = "it carries the finalizer orphan, so none of its children may be deleted"

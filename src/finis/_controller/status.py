@@ -9,9 +9,7 @@ from finis._base.errors import Forbidden, Invalid
 from finis._base.groups import is_custom
 from finis._base.objects import Object
 from finis._base.resource import Resource
-from finis._deletion.finalizers import edit, require_uid, require_version
-from finis._kube.api import Api, Patch
-from finis._rules.conditions import (
+from finis._controller.rules.conditions import (
     Reason,
     Status,
     find_condition,
@@ -20,7 +18,9 @@ from finis._rules.conditions import (
     reason_in_status,
     reason_of,
 )
-from finis._rules.status import Path, find_dropped, rebase, without_dropped
+from finis._controller.rules.status import Path, find_dropped, rebase, without_dropped
+from finis._kube.api import Api, Patch
+from finis._kube.finalizers import edit, require_uid, require_version
 from finis.names import REASON_ANNOTATION, REASON_CONDITION
 
 _log = logging.getLogger("finis")

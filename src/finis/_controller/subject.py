@@ -8,12 +8,12 @@ from typing import Any
 
 from finis._base.objects import Object
 from finis._controller.needs import Record
+from finis._controller.rules.conditions import Reason, Status
+from finis._controller.rules.finalizers import Add
+from finis._controller.rules.records import read_record, record_text
 from finis._controller.status import StatusWriter, annotation_patch
-from finis._deletion.finalizers import add_finalizers, edit, remove_finalizers
 from finis._kube.api import Api
-from finis._rules.conditions import Reason, Status
-from finis._rules.finalizers import Add
-from finis._rules.records import read_record, record_text
+from finis._kube.finalizers import add_finalizers, edit, remove_finalizers
 
 
 class Gone(BaseException):

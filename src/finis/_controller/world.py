@@ -17,9 +17,9 @@ from finis._base.resource import Resource
 from finis._client.client import Client
 from finis._client.sync import SyncClient
 from finis._controller.needs import Confirm, Discover, Fetch, Place, Query
+from finis._controller.rules.children import Standing, made_by, standing
 from finis._loop.cache import Cache
 from finis._loop.loop import Key
-from finis._rules.children import Standing, made_by, standing
 from finis.names import CONTROLLER_LABEL, JOB_LABEL, OWNER_LABEL
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from itertools import product
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._base.resource import Unseen
-from finis._deletion.scan import scan, scannable
-from finis._deletion.together import Batched, shared
 from finis._deletion.tracking import MANY_NAMESPACES
+from finis._graph.owners import by_owner, dependents
 from finis._kube.api import Api
-from finis._rules.owners import by_owner, dependents
+from finis._kube.concurrency import Batched, shared
+from finis._kube.scan import scan, scannable
 
 
 async def _owned(api: Api, namespace: str | None) -> tuple[dict[str, list[Object]], list[Unseen]]:

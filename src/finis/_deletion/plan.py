@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from finis._base.groups import is_custom
 from finis._base.objects import Object
 from finis._base.resource import Unseen
-from finis._deletion.delete import delete_object
-from finis._deletion.scan import scan, scannable
-from finis._deletion.together import each
+from finis._deletion.rules.order import CONTAINERS, NAMESPACES, waves
 from finis._kube.api import Api
-from finis._rules.teardown import CONTAINERS, NAMESPACES, waves
+from finis._kube.concurrency import each
+from finis._kube.delete import delete_object
+from finis._kube.scan import scan, scannable
 
 
 @dataclass

@@ -12,9 +12,9 @@ from finis._base.backoff import backoff
 from finis._base.errors import Error, Forbidden, Unauthorized
 from finis._base.kind import Kind
 from finis._base.objects import Object
-from finis._deletion.lookup import look_up
-from finis._deletion.together import each, shared
 from finis._kube.api import Api
+from finis._kube.concurrency import each, shared
+from finis._kube.lookup import look_up
 from finis._kube.watch import Listed, Seen, follow
 
 # Beyond this many namespaces, one request for the whole cluster is the lighter load.

@@ -12,12 +12,12 @@ from finis._base.errors import Error, InputError, Stuck
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref, view
 from finis._base.text import printable
-from finis._deletion.lookup import look_up
+from finis._deletion.leftovers import explain_remains, waits_for
 from finis._deletion.plan import Plan, make_plan
-from finis._deletion.remains import explain_remains, waits_for
-from finis._deletion.removal import LAST_LOOK_SECONDS, Removal
+from finis._deletion.rules.cascade import Cascade
+from finis._deletion.teardown import LAST_LOOK_SECONDS, Removal
 from finis._kube.api import Api
-from finis._rules.cascade import Cascade
+from finis._kube.lookup import look_up
 
 _log = logging.getLogger("finis")
 

@@ -14,8 +14,8 @@ from finis._base.errors import Forbidden
 from finis._base.objects import Object
 from finis._base.resource import Resource
 from finis._kube.api import Api
-from finis._loop.addresses import parse_lease
 from finis._loop.shards import Shard
+from finis._run.addresses import parse_lease
 from finis.names import RUNS_ANNOTATION
 
 # Spelled out, so that an election never waits for discovery behind other requests.

@@ -10,7 +10,7 @@ from finis.cli import options
 from finis.cli.targets import Target, parse_targets
 
 if TYPE_CHECKING:
-    from finis._rules.cascade import Cascade
+    from finis._deletion.rules.cascade import Cascade
 
 
 @click.command()
@@ -82,12 +82,12 @@ def command(
     targets = parse_targets(args)
     _check(targets, bool(files), recursive, bool(selector), everything, all_namespaces)
 
+    from finis._deletion.choose import Choice
     from finis.cli import deleting
-    from finis.cli.choosing import Choice
 
     manifests = []
     if files:
-        from finis.cli.inputs import read_manifests
+        from finis._deletion.files import read_manifests
 
         manifests = read_manifests(files, recursive=recursive)
     choice = Choice(targets, manifests, selector, connection.namespace, all_namespaces)

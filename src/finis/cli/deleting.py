@@ -11,17 +11,17 @@ from typing import NamedTuple
 from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._base.objects import Object
-from finis._base.report import explain, summarize
 from finis._base.text import count, duration, some_of
 from finis._client.client import Client
-from finis._deletion.bystanders import find_bystanders
+from finis._deletion.choose import Choice, Chosen, choose
+from finis._deletion.leftovers import Remain, explain_remains, remains, waits_for
 from finis._deletion.plan import Plan, make_plan
-from finis._deletion.remains import Remain, explain_remains, remains, waits_for
-from finis._deletion.removal import Removal
-from finis._rules.cascade import Cascade, foreign_finalizers
-from finis._rules.teardown import CRDS, NAMESPACES
+from finis._deletion.rules.cascade import Cascade, foreign_finalizers
+from finis._deletion.rules.order import CRDS, NAMESPACES
+from finis._deletion.stranded import find_bystanders
+from finis._deletion.teardown import Removal
+from finis._diagnosis.layout import explain, summarize
 from finis.cli import errors
-from finis.cli.choosing import Choice, Chosen, choose
 from finis.cli.output import complain, confirm, note, print_json, say, warn, warn_unseen
 from finis.cli.progress import tally, with_progress
 from finis.cli.report import show

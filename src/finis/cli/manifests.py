@@ -79,8 +79,8 @@ def command(
     \b
         finis manifests buckets.py --image example.com/buckets:1.0 | kubectl apply -f -
     """
-    from finis._controller.install import Install
-    from finis.cli.yaml_output import as_yaml
+    from finis._manifests.install import Install
+    from finis._manifests.yaml import as_yaml
 
     if shards and target in _READY_MADE:
         raise click.UsageError(f"{target} cannot be sharded: leave out --shards")
@@ -120,10 +120,10 @@ def _program(target: str, *, with_crds: bool) -> _Program:
     from contextlib import redirect_stdout
 
     from finis._base.groups import is_custom
-    from finis._controller.install import crds_of, defined_kinds
-    from finis._controller.load import in_image, load
-    from finis._controller.serve import Runnable, loops_of
-    from finis._loop.addresses import as_name
+    from finis._manifests.install import crds_of, defined_kinds
+    from finis._run.addresses import as_name
+    from finis._run.load import in_image, load
+    from finis._run.serve import Runnable, loops_of
 
     if target == "metacontroller":
         from finis.controllers.metacontroller import crds, metacontroller

@@ -21,8 +21,8 @@ _IGNORED = ("zap-encoder", "zap-stacktrace-level", "zap-time-encoding", "pprof-a
 _LEVELS = {"debug": "debug", "info": "info", "error": "error", "panic": "error"}
 # From this verbosity on, the Go program logs each pass.
 _DEBUG_VERBOSITY = 5
-_check_listen = checked_by("finis._loop.addresses", "parse_listen")
-_check_lease = checked_by("finis._loop.addresses", "parse_lease")
+_check_listen = checked_by("finis._run.addresses", "parse_listen")
+_check_lease = checked_by("finis._run.addresses", "parse_lease")
 
 
 class _GoFlags(click.Command):

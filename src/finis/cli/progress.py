@@ -10,12 +10,12 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NoReturn
 
-from finis._base.diagnosis import Blocker, Diagnosis
 from finis._base.objects import Object
-from finis._base.report import label
 from finis._base.text import count, duration, printable, some_of
-from finis._deletion.remains import waits_for
-from finis._deletion.removal import Removal
+from finis._deletion.leftovers import waits_for
+from finis._deletion.teardown import Removal
+from finis._diagnosis.layout import label
+from finis._diagnosis.result import Blocker, Diagnosis
 from finis._kube.api import Api
 from finis.cli.output import console, is_fancy, note
 
@@ -57,7 +57,7 @@ class _Progress:
         pause = _UNDIAGNOSED_SECONDS
         while True:
             await asyncio.sleep(pause)
-            from finis._deletion.why import diagnose
+            from finis._diagnosis.why import diagnose
 
             pause = min(60, pause * 2)
             if sample := [objects[0] for objects in self._groups()[:_ROWS]]:

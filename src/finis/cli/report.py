@@ -11,7 +11,7 @@ from finis.cli import output
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from finis._base.report import Line
+    from finis._diagnosis.layout import Line
 
 _STYLES = {
     "": "",

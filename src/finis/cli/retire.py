@@ -15,7 +15,7 @@ from finis.cli.sweep import journal_option
 if TYPE_CHECKING:
     from finis._client.client import Client
     from finis._controller.controller import Controller
-    from finis.cli.retirement import Retirement
+    from finis._retire.retirement import Retirement
 
 
 @click.command()
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 @click.option(
     "--lease",
     metavar="[NS/]NAME",
-    callback=checked_by("finis._loop.addresses", "parse_lease"),
+    callback=checked_by("finis._run.addresses", "parse_lease"),
     help="The controller's Lease, if you may not list Leases in every namespace.",
 )
 @options.dry_run_option
@@ -58,8 +58,8 @@ def command(
     them. For those that are being deleted, its cleanup runs first, here. Without -n it works in
     every namespace.
     """
+    from finis._retire.retirement import Retirement
     from finis.cli import removals
-    from finis.cli.retirement import Retirement
 
     Serving().set_up_logging()
     controllers = _controllers(target)
@@ -97,7 +97,7 @@ def command(
 
 def _controllers(target: str) -> list[Controller]:
     from finis._controller.controller import Controller
-    from finis._controller.load import load
+    from finis._run.load import load
 
     loaded = load(target)
     controllers = [each for each in loaded if isinstance(each, Controller)]

@@ -13,7 +13,7 @@ from finis.cli.serving import Serving, checked_by, serving_options
 @click.option(
     "--shard",
     metavar="I/N",
-    callback=checked_by("finis._loop.addresses", "parse_shard"),
+    callback=checked_by("finis._run.addresses", "parse_shard"),
     help="Handle only the objects that hash to I, of N shards counted from 0.",
 )
 @serving_options
@@ -24,7 +24,7 @@ def command(target: str, shard: str | None, serving: Serving, connection: Connec
     It runs every Controller and Loop at the top level, or just NAME: one of them, a list, or a
     function that returns them. Without -n it runs for every namespace. SIGTERM ends it cleanly.
     """
-    from finis._controller.load import load
+    from finis._run.load import load
 
     # Before the author's code, whose first lines may log.
     serving.set_up_logging()

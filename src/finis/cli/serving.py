@@ -13,7 +13,7 @@ from finis._base.errors import InputError
 from finis.cli.options import DURATION, Connection
 
 if TYPE_CHECKING:
-    from finis._controller.program import Source
+    from finis._run.program import Source
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Serving(NamedTuple):
     log_level: str | None = None
 
     def set_up_logging(self) -> None:
-        from finis._loop import logs
+        from finis._run import logs
 
         logs.set_up(self.log_format, self.log_level)
 
@@ -39,7 +39,7 @@ class Serving(NamedTuple):
         `source` is a list of Controllers and Loops, or `async (kube) -> list`. `overrides` are
         options of `finis.serve`; its `namespace` is that of `-n`, and None without.
         """
-        from finis._controller.program import main
+        from finis._run.program import main
 
         self.set_up_logging()
         options = {
@@ -70,7 +70,7 @@ def checked_by(module: str, name: str) -> Callable[[click.Context, click.Paramet
     return check
 
 
-_ADDRESSES = "finis._loop.addresses"
+_ADDRESSES = "finis._run.addresses"
 _OPTIONS = (
     click.option(
         "--workers",

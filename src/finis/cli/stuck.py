@@ -12,9 +12,9 @@ from finis.cli.report import show
 from finis.cli.targets import parse_types, resolve_targets
 
 if TYPE_CHECKING:
-    from finis._base.diagnosis import Diagnosis
     from finis._base.resource import Unseen
     from finis._client.client import Client
+    from finis._diagnosis.result import Diagnosis
 
 
 @click.command()
@@ -50,9 +50,9 @@ def command(
 
     from finis import kinds
     from finis._base.errors import ApiError
-    from finis._base.report import summarize
-    from finis._deletion.why import find_stuck
-    from finis._rules.why.survey import Scope
+    from finis._diagnosis.layout import summarize
+    from finis._diagnosis.rules.survey import Scope
+    from finis._diagnosis.why import find_stuck
 
     targets = parse_types(args)
     if named := next((target for target in targets if target.name), None):

@@ -157,7 +157,7 @@ def op(target: Target, action: Action) -> None:
     "--host",
     default="",
     metavar="ADDRESS",
-    callback=checked_by("finis._loop.addresses", "check_host"),
+    callback=checked_by("finis._run.addresses", "check_host"),
     help="Listen here.  [default: everywhere]",
 )
 @_variable(

@@ -11,8 +11,8 @@ from finis.cli.report import show
 from finis.cli.targets import parse_targets, resolve_targets
 
 if TYPE_CHECKING:
-    from finis._base.diagnosis import Diagnosis
     from finis._client.client import Client
+    from finis._diagnosis.result import Diagnosis
 
 
 @click.command()
@@ -31,8 +31,8 @@ def command(args: tuple[str, ...], as_json: bool, connection: options.Connection
       finis why -n shop pvc data
     """
     from finis._base.objects import Ref
-    from finis._base.report import explain
-    from finis._deletion.why import diagnose
+    from finis._diagnosis.layout import explain
+    from finis._diagnosis.why import diagnose
 
     targets = parse_targets(args)
     if len(targets) != 1 or targets[0].name is None:

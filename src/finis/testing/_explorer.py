@@ -11,8 +11,8 @@ from finis._base.errors import InputError
 from finis._base.kind import kind_of
 from finis._client.connect import connect
 from finis._controller.controller import Controller
-from finis._controller.serve import Runnable, loops_of
 from finis._loop.loop import Loop
+from finis._run.serve import Runnable, loops_of
 from finis.testing._life import Life, Setting
 from finis.testing._running import ensure_served
 from finis.testing._script import Mishap

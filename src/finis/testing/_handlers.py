@@ -16,7 +16,7 @@ from finis._controller.controller import Controller
 from finis._controller.invoke import Handler, Invoker, require_complete
 from finis._controller.needs import Event, Need, Pause, Staged
 from finis._controller.reasons import is_fault, reason_for
-from finis._rules.records import read_record
+from finis._controller.rules.records import read_record
 from finis.names import JOB_LABEL, PINS_ANNOTATION
 from finis.testing._memory import Manifest, MemoryWorld, deleting
 

@@ -28,11 +28,11 @@ from finis._controller.needs import (
     SaveStatus,
     Staged,
 )
-from finis._controller.permissions import is_cluster_scoped
 from finis._controller.related import place_of
-from finis._rules.children import Child, desired, made_by
-from finis._rules.jobs import ending
-from finis._rules.records import read_record, record_text
+from finis._controller.rules.children import Child, desired, made_by
+from finis._controller.rules.jobs import ending
+from finis._controller.rules.records import read_record, record_text
+from finis._manifests.permissions import is_cluster_scoped
 from finis.kinds import Job
 from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
 

@@ -17,11 +17,11 @@ from finis._client.client import Client
 from finis._controller.controller import DONE, Controller
 from finis._controller.needs import Need, Pause
 from finis._controller.reasons import reason_for
-from finis._controller.serve import Runnable, loops_of, serve
+from finis._controller.rules.conditions import reason_of
 from finis._kube.transport import Transport
 from finis._loop.context import LoopContext
 from finis._loop.loop import Key, Loop
-from finis._rules.conditions import reason_of
+from finis._run.serve import Runnable, loops_of, serve
 from finis.testing._requests import Request
 from finis.testing._running import once_entered
 from finis.testing._script import Mishap, Script

@@ -14,10 +14,10 @@ from finis._base.kind import Kind
 from finis._client.client import Client
 from finis._client.connect import connect
 from finis._controller.controller import Controller
-from finis._controller.crd import crd_for
-from finis._controller.serve import Runnable, loops_of, serve
 from finis._loop.context import LoopContext
 from finis._loop.loop import Loop
+from finis._manifests.crd import crd_for
+from finis._run.serve import Runnable, loops_of, serve
 from finis.testing._waiting import until
 
 

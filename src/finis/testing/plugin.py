@@ -14,7 +14,7 @@ import pytest
 
 if TYPE_CHECKING:
     from finis._client.sync import SyncClient
-    from finis._controller.serve import Runnable
+    from finis._run.serve import Runnable
     from finis.testing import ControlPlane, Exploration, FaultProxy
 
 

@@ -1,0 +1,1 @@
+"""What a pass does next, and what it writes. Pure."""

@@ -1,0 +1,96 @@
+"""What a teardown that stopped has left, and why."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from finis._base.objects import Object
+from finis._deletion.rules.order import NAMESPACES
+from finis._deletion.teardown import Removal
+from finis._diagnosis.result import Blocker, Diagnosis
+from finis._kube.api import Api
+
+_log = logging.getLogger("finis")
+_DIAGNOSIS_SECONDS = 30
+
+
+class Remain(NamedTuple):
+    last: Object
+    diagnosis: Diagnosis
+
+
+async def explain_remains(api: Api, removal: Removal) -> list[Remain]:
+    """As `remains`, with a full diagnosis of what is awaited. A failure there is only noted."""
+    # Imported late: a delete that finishes never needs it.
+    from finis._diagnosis.why import diagnose
+
+    awaited = removal.awaited
+    try:
+        async with asyncio.timeout(_DIAGNOSIS_SECONDS):
+            found = await diagnose(api, awaited) if awaited else []
+    except Exception as error:
+        # Whatever went wrong in explaining the time-out, the time-out is what the caller must hear.
+        _log.debug("the diagnosis failed", exc_info=True)
+        why = str(error) or f"it took over {_DIAGNOSIS_SECONDS}s"
+        found = [_from_metadata(obj, f"No full diagnosis: {why}") for obj in awaited]
+    return remains(
+        removal,
+        [
+            Remain(obj, diagnosis if diagnosis.exists else _unreadable(obj, diagnosis))
+            for obj, diagnosis in zip(awaited, found, strict=True)
+        ],
+    )
+
+
+def remains(removal: Removal, awaited: Sequence[Remain] | None = None) -> list[Remain]:
+    """What is awaited, and then what was held back for it. It sends no request."""
+    if awaited is None:
+        awaited = [Remain(obj, _from_metadata(obj)) for obj in removal.awaited]
+    explained = {remain.last.uid: remain.diagnosis for remain in awaited}
+    result = list(awaited)
+    for obj in removal.untouched:
+        contents = removal.plan.contents.get(obj.uid, ())
+        inside = [explained[member.uid] for member in contents if member.uid in explained]
+        # For a namespace or a CRD, the root causes are those of its contents.
+        blockers = tuple(
+            blocker
+            if blocker.object == d.object
+            else replace(blocker, path=(d.object, *blocker.path))
+            for d in inside
+            for blocker in d.blockers
+        )
+        detail = "finis has not deleted it: it is to outlive what comes before it"
+        own = Blocker(obj.ref, "not-deleting", detail=detail)
+        diagnosis = Diagnosis(obj.ref, bool(obj.deleting), blockers or (own,), notes=(detail,))
+        result.append(Remain(obj, diagnosis))
+    return result
+
+
+def waits_for(obj: Object) -> str:
+    """What an object's own metadata says that it waits for, in a few words."""
+    if not obj.deleting:
+        return "the garbage collector has yet to delete it"
+    if obj.finalizers:
+        return f"finalizer{'s' * (len(obj.finalizers) > 1)} {', '.join(obj.finalizers)}"
+    return "its contents are being deleted" if obj in NAMESPACES else "it is shutting down"
+
+
+def _from_metadata(obj: Object, *notes: str) -> Diagnosis:
+    blockers = tuple(
+        Blocker(obj.ref, "finalizer", name, detail=f"waits for finalizer {name}")
+        for name in (obj.finalizers if obj.deleting else ())
+    )
+    return Diagnosis(obj.ref, bool(obj.deleting), blockers, notes=notes)
+
+
+def _unreadable(obj: Object, diagnosis: Diagnosis) -> Diagnosis:
+    if diagnosis.exists is None:
+        known = _from_metadata(obj, "It cannot be read any more; this is its last known state.")
+        return replace(
+            known, blockers=diagnosis.blockers or known.blockers, unseen=diagnosis.unseen
+        )
+    return replace(diagnosis, object=obj.ref, notes=("It went just after the time ran out.",))

@@ -1,0 +1,1 @@
+"""In what order, and with what propagation, objects are deleted. Pure."""

@@ -1,0 +1,1 @@
+"""`why` and `stuck`: fetch evidence, decide in `rules`, lay the answer out."""

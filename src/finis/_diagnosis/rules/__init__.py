@@ -1,0 +1,1 @@
+"""One file for each family of causes. Pure: `decide` calls them with the evidence so far."""

@@ -1,0 +1,34 @@
+"""Ask a cluster why deletions do not finish. Nothing here changes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from finis._base.objects import Object, Ref
+from finis._base.resource import Unseen
+from finis._diagnosis.fetch import settle
+from finis._diagnosis.result import Diagnosis, FinalizerOwner
+from finis._diagnosis.rules.decide import decide
+from finis._diagnosis.rules.owner import verdict
+from finis._diagnosis.rules.survey import Scope, survey
+from finis._graph.inquiry import Evidence, Inquiry, each
+from finis._kube.api import Api
+
+
+async def diagnose(api: Api, targets: Sequence[Object | Ref]) -> list[Diagnosis]:
+    """One diagnosis for each target, as it is now. A `Ref` without a UID means any of that name."""
+    refs = [target.ref if isinstance(target, Object) else target for target in targets]
+    return await settle(api, lambda evidence: decide(evidence, refs))
+
+
+async def find_stuck(api: Api, scope: Scope) -> tuple[list[Diagnosis], list[Unseen]]:
+    return await settle(api, lambda evidence: survey(evidence, scope))
+
+
+async def finalizer_owners(api: Api, pairs: Sequence[tuple[Object, str]]) -> list[FinalizerOwner]:
+    """Whose each finalizer is, and whether that controller runs. Metadata is enough to tell."""
+
+    def owners(evidence: Evidence) -> list[FinalizerOwner]:
+        return each(lambda pair: verdict(Inquiry(evidence), *pair).owner, pairs)
+
+    return await settle(api, owners)

@@ -1,0 +1,1 @@
+"""CRDs, RBAC and a workload, made without a cluster."""

@@ -1,0 +1,209 @@
+"""The steps of `finis retire`: cleanups, then finalizers, then the holds that nobody needs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from finis._base.errors import Blocked, Error, Forbidden, NotServed, Refused
+from finis._base.kind import Kind
+from finis._base.objects import Object, Ref
+from finis._client.client import Client
+from finis._controller.controller import Controller
+from finis._controller.rules.records import read_record
+from finis._retire.cleanups import finish
+from finis.cli import output
+from finis.cli.removals import is_blind
+from finis.controllers import sweep
+from finis.controllers.sweep import Outcome, Plan, Removal, Sweep
+from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
+
+
+class Retirement:
+    """After `prepare`, `cleanups` and `plan` say what `carry_out` is going to do."""
+
+    cleanups: list[Removal]
+    plan: Plan
+    # Whether one of the controllers' own kinds could not be read.
+    blind = False
+
+    def __init__(
+        self, kube: Client, controllers: Sequence[Controller], namespace: str | None, abandon: bool
+    ) -> None:
+        self._kube = kube
+        self._controllers = controllers
+        self._namespace = namespace
+        self._abandon = abandon
+
+    async def prepare(self) -> None:
+        await self._require_limited()
+        self._held = await self._find_held()
+        ours: dict[str, set[str]] = {}
+        for removals in self._held.values():
+            for obj, names in removals:
+                ours.setdefault(obj.uid, set()).update(names)
+        rule = Sweep(
+            finalizers=[name for each in self._controllers for name in each._finalizer_names],
+            keep=lambda obj, name: name not in ours.get(obj.uid, ()),
+            kinds=await self._served(each.kind for each in self._controllers),
+        )
+        own, holds = await self._plan(rule), await self._plan_holds(leaving=ours.keys())
+        # What is about to be deleted needs its cleanup as much as what is being deleted.
+        ending = frozenset() if self._abandon else own.irreversible
+        self.cleanups = [each for each in own.removals if each.object.uid in ending]
+        rest = [each for each in own.removals if each.object.uid not in ending]
+        self._own = replace(own, removals=rest)
+        self.plan = Plan(
+            sweep=rule,
+            removals=[*rest, *holds.removals],
+            cascades=list({obj.uid: obj for obj in (*own.cascades, *holds.cascades)}.values()),
+            unseen=sorted({*own.unseen, *holds.unseen}),
+            warnings=[*own.warnings, *holds.warnings],
+            irreversible=own.irreversible | holds.irreversible,
+        )
+
+    async def carry_out(
+        self, journal: str | None, timeout: float | None, progress: Callable[[Outcome], None]
+    ) -> Outcome:
+        unfinished = await self._clean_up(timeout) if self.cleanups else {}
+        first = await sweep.carry_out(self._kube, self._own, journal=journal, progress=progress)
+        # Planned anew: a holder that could not be released still needs what it holds.
+        second = await sweep.carry_out(
+            self._kube,
+            await self._plan_holds(leaving=()),
+            journal=first.journal or journal,
+            progress=lambda outcome: progress(_merged(first, outcome)),
+        )
+        outcome = _merged(first, second)
+        outcome.failed |= unfinished
+        explained = {ref.uid for ref in outcome.failed}
+        for removals in (await self._find_held()).values():
+            for obj, names in removals:
+                if obj.uid not in explained:
+                    outcome.failed[obj.ref] = (
+                        f"it has gained {', '.join(names)} since the plan: "
+                        "is the controller still running, without a Lease?"
+                    )
+        return outcome
+
+    async def _clean_up(self, timeout: float | None) -> dict[Ref, str]:
+        uids = {each.object.uid for each in self.cleanups}
+        due = {
+            controller: [obj for obj, _ in removals if obj.uid in uids]
+            for controller, removals in self._held.items()
+            if removals
+        }
+        try:
+            return await finish(self._kube, due, namespace=self._namespace, timeout=timeout)
+        except ExceptionGroup as group:
+            # An author's lifespan can raise anything.
+            cause = group.exceptions[0]
+            raise Error(f"cannot run the cleanups: {type(cause).__name__}: {cause}") from cause
+        except asyncio.CancelledError:
+            output.note("The cleanups logged above are done; all else keeps its finalizers.")
+            raise
+
+    async def _find_held(self) -> dict[Controller, list[Removal]]:
+        found: dict[Controller, list[Removal]] = {}
+        for controller in self._controllers:
+            # Only `when` needs more than metadata, and only to tell whose an old name is.
+            whole = bool(controller.replaces) and callable(controller.when)
+            found[controller] = [
+                Removal(obj, names)
+                for obj in await self._list(controller, self._namespace, whole=whole)
+                if (names := _held_by(controller, obj))
+            ]
+        return found
+
+    async def _plan_holds(self, leaving: Iterable[str]) -> Plan:
+        """The holds that no object will need, once the objects with those UIDs are released."""
+        needed = {
+            HOLD_FINALIZER + controller.name: await self._needed(controller, set(leaving))
+            for controller in self._controllers
+        }
+        rule = Sweep(
+            finalizers=list(needed),
+            keep=lambda obj, name: needed[name](obj),
+            kinds=await self._served(kind for each in self._controllers for kind in each.reads),
+        )
+        return await self._plan(rule)
+
+    async def _needed(self, controller: Controller, leaving: set[str]) -> Callable[[Object], bool]:
+        if not controller.reads:
+            return lambda obj: False
+        # With -n, an object in another namespace can still be a holder.
+        partial = False
+        try:
+            holders = await self._list(controller, None)
+        except Forbidden:
+            holders, partial = await self._list(controller, self._namespace), True
+        uids: set[str] = set()
+        for holder in holders:
+            if holder.uid not in leaving and set(holder.finalizers) & {
+                *controller._finalizer_names
+            }:
+                try:
+                    uids.update(read_record(holder, HOLDS_ANNOTATION + controller.name))
+                except Blocked:  # Its record is damaged, so it may hold anything.
+                    return lambda obj: True
+        return lambda obj: obj.uid in uids or (partial and obj.namespace is None)
+
+    async def _require_limited(self) -> None:
+        for kind in await self._served(each.kind for each in self._controllers):
+            resource = await self._kube.resource(kind)
+            if self._namespace and not resource.namespaced:
+                raise Refused(
+                    f"{resource.name} are in no namespace, so -n would not limit this: drop it, "
+                    "or name another controller as FILE.py:NAME"
+                )
+
+    async def _plan(self, rule: Sweep) -> Plan:
+        made = await sweep.plan(
+            self._kube, rule, namespace=self._namespace, all_namespaces=self._namespace is None
+        )
+        self.blind |= await is_blind(self._kube, made)
+        return made
+
+    async def _list(
+        self, controller: Controller, namespace: str | None, *, whole: bool = False
+    ) -> list[Object]:
+        for kind in await self._served([controller.kind]):
+            return await self._kube.list(
+                kind, namespace=namespace, all_namespaces=not namespace, metadata_only=not whole
+            )
+        return []
+
+    async def _served(self, kinds: Iterable[Kind]) -> list[Kind]:
+        """Each kind in a version that is served. One whose CRD has gone has no objects left."""
+        api, served = self._kube._api, []
+        for kind in dict.fromkeys(kinds):
+            try:
+                await api.resource(kind)
+            except NotServed:
+                with suppress(NotServed):
+                    served.append((await api.discovery.any_version(kind.group, kind.kind)).kind)
+            else:
+                served.append(kind)
+        return served
+
+
+def _held_by(controller: Controller, obj: Object) -> tuple[str, ...]:
+    try:
+        return controller._held(obj)
+    except Exception as error:
+        raise Error(
+            f"cannot tell whether {obj} is {controller.name}'s: "
+            f"its `when` raised {type(error).__name__}: {error}"
+        ) from error
+
+
+def _merged(first: Outcome, second: Outcome) -> Outcome:
+    both = {ref: first.changed.get(ref, ()) + names for ref, names in second.changed.items()}
+    return Outcome(
+        first.changed | both,
+        first.failed | second.failed,
+        first.unchanged + second.unchanged,
+        journal=first.journal or second.journal,
+    )

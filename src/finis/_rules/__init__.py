@@ -1,1 +1,0 @@
-"""Pure decisions: state in, next step out."""

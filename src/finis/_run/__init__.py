@@ -1,0 +1,1 @@
+"""One process: loading, serving, signals, logs, probes and metrics."""

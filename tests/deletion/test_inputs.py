@@ -1,0 +1,116 @@
+"""Manifests as people have them."""
+
+import json
+
+import pytest
+
+from finis import InputError
+from finis._deletion.files import read_manifests
+
+A = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a"}, "data": {"k": "é😀"}}
+B = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "b", "namespace": "x"}}
+YAML_A = "apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: a\ndata:\n  k: é\n"
+YAML_B = "apiVersion: apps/v1\nkind: Deployment\nmetadata: {name: b, namespace: x}\n"
+YAML = f"{YAML_A}---\n{YAML_B}"
+BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
+    f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}, *a{i - 1}, *a{i - 1}]\n" for i in range(1, 40)
+)
+
+SAME = {
+    "plain": YAML,
+    "empty documents": f"---\n---\n# nothing\n---\n{YAML}---\nnull\n...\n",
+    "helm": f"---\n# Source: a.yaml\n{YAML_A}\n---\n# Source: off.yaml\n\n--- # b\n{YAML_B}",
+    "CRLF": YAML.replace("\n", "\r\n"),
+    "BOM": YAML.encode("utf-8-sig"),
+    "PowerShell": YAML.replace("\n", "\r\n").encode("utf-16"),
+    "PowerShell JSON": (json.dumps(A) + json.dumps(B)).encode("utf-16"),
+    "List": f"apiVersion: v1\nkind: List\nitems:\n- {json.dumps(B | A | {'data': {}})}\n- {B}\n",
+    "JSON List with tabs": json.dumps({"kind": "List", "items": [A, B]}, indent="\t"),
+    "JSON in a row": json.dumps(A, indent="\t") + json.dumps(B),
+    "JSON array": json.dumps([A, B]),
+    "JSON documents": f"{json.dumps(A, ensure_ascii=False)}\n---\n{json.dumps(B)}",
+    "typed list": json.dumps(
+        {**A, "kind": "ConfigMapList", "metadata": {}, "items": [{"metadata": {"name": "a"}}]}
+    )
+    + json.dumps(B),
+    "anchors": "x: &m {name: a}\n" + YAML.replace("  name: a", "  <<: *m"),
+    "odd values": YAML.replace("k: é", "k: =\n  t: 2024-13-45\n  v: !vault x\n  n: 0x_"),
+}
+
+
+def read(tmp_path, content):
+    path = tmp_path / "m.yaml"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_manifests([str(path)])
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_every_form_names_the_same_objects(tmp_path, form):
+    assert [(str(kind), *rest) for kind, *rest, _ in read(tmp_path, SAME[form])] == [
+        ("ConfigMap (v1)", None, "a"),
+        ("Deployment (apps/v1)", "x", "b"),
+    ]
+
+
+BROKEN = {
+    "line 9: found a tab character": f"{YAML_A}---\nkind: X\n\tname: b\n",
+    "line 7: apiVersion is given twice": YAML_A + YAML_B,
+    "line 8: the object has no apiVersion": f"{YAML_A}---\nkind: X\n",
+    "line 1: the object has no metadata.name": YAML_A.replace("name", "nme"),
+    "line 1: this ConfigMap has only a generateName": YAML_A.replace("name", "generateName"),
+    'line 4: metadata.name must be text: write it in quotes, "010"': YAML_A.replace(": a", ": 010"),
+    "line 4: metadata.name must be text; is this a template": YAML_A.replace(
+        ": a", ": {{ .Name }}"
+    ),
+    "line 1: '../a' cannot be the name": YAML_A.replace(": a", ": ../a"),
+    "line 1: '$NS' cannot be the name of a namespace": YAML_B.replace(": x", ": $NS"),
+    "line 1: this is no Kubernetes object": "Error: chart not found".replace(":", ""),
+    "line 1: render a kustomization": "apiVersion: kustomize.config.k8s.io/v1\nkind: Component",
+    "line 3: it is not valid JSON": json.dumps(A) + "\n\n" + json.dumps(B)[:-3],
+    "line 1: item 2: the object has no kind": json.dumps([A, {"apiVersion": "v1"}]),
+    "line 6: it is not UTF-8": YAML_A.encode("cp1252"),
+    "line 6: YAML allows no character '\\x1b'": YAML_A.replace("é", "\x1b"),
+    "line 1: it is nested more than 200": "- " * 1_000_000,
+    "line 7: ": YAML_A + "x: " + "[" * 1_000_000,
+    "is nested too deeply": '{"a":' * 1_000_000,
+    "line 10: its aliases expand": BOMB,
+    "line 1: its aliases expand": "items: &a [*a]",
+    "there is no manifest in": "# nothing\n---\n",
+}
+
+
+@pytest.mark.parametrize("message", BROKEN)
+def test_a_broken_file_is_named_with_its_line(tmp_path, message):
+    with pytest.raises(InputError) as error:
+        read(tmp_path, BROKEN[message])
+    assert "m.yaml" in str(error.value)
+    assert message in str(error.value)
+
+
+def test_an_empty_list_names_nothing(tmp_path):
+    assert read(tmp_path, "apiVersion: v1\nkind: List\nitems: []\n") == []
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    with (tmp_path / "big.yaml").open("wb") as file:
+        file.truncate((256 << 20) + 1)
+    with pytest.raises(InputError, match=r"big\.yaml is over 256 MiB"):
+        read_manifests([str(tmp_path)])
+
+
+def test_folders(tmp_path):
+    for name, content in {
+        "sub/b.YML": YAML_B,
+        ".git/x.yaml": "[",
+        "._a.yaml": "[",
+        "a.md": "[",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match="-R also reads"):
+        read_manifests([str(tmp_path)])
+    (tmp_path / "a.yaml").write_text(YAML_A)
+    assert [named.name for named in read_manifests([str(tmp_path)])] == ["a"]
+    assert [named.name for named in read_manifests([str(tmp_path)], recursive=True)] == ["a", "b"]
+    with pytest.raises(InputError, match=r"cannot read .*nope: No such file"):
+        read_manifests([str(tmp_path / "nope")])
