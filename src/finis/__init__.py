@@ -17,13 +17,10 @@ if TYPE_CHECKING:
         InputError,
         Invalid,
         InvalidSpec,
-        JobFailed,
         NamespaceTerminating,
         NotFound,
-        NotOwned,
         NotServed,
         Refused,
-        Stuck,
         Unauthorized,
         Unreachable,
         Wait,
@@ -36,10 +33,13 @@ if TYPE_CHECKING:
     from finis._client.connect import connect
     from finis._controller.context import Context
     from finis._controller.controller import DONE, Controller, Done, Finalizer, PassOutcome
+    from finis._controller.errors import JobFailed, NotOwned
+    from finis._deletion.errors import Stuck
     from finis._diagnosis.result import Blocker, Diagnosis, FinalizerOwner, Remedy, Said
     from finis._loop.cache import Cache
     from finis._loop.context import LoopContext
-    from finis._loop.loop import Key, Loop, Watch
+    from finis._loop.key import Key
+    from finis._loop.loop import Loop, Watch
     from finis._run.program import run
     from finis._run.serve import serve
 
@@ -102,8 +102,8 @@ _HOMES = {
     "_diagnosis.result": "Blocker Diagnosis FinalizerOwner Remedy Said",
     "_base.errors": (
         "ApiError Blocked ConfigError Conflict Error Forbidden InputError Invalid "
-        "InvalidSpec JobFailed NamespaceTerminating NotFound NotOwned NotServed Refused "
-        "Stuck Unauthorized Unreachable Wait"
+        "InvalidSpec NamespaceTerminating NotFound NotServed Refused "
+        "Unauthorized Unreachable Wait"
     ),
     "_base.kind": "Crd Kind optional",
     "_base.objects": "Change Object OwnerReference Ref",
@@ -115,9 +115,12 @@ _HOMES = {
     "_controller.controller": "DONE Controller Done Finalizer PassOutcome",
     "_run.program": "run",
     "_run.serve": "serve",
+    "_controller.errors": "JobFailed NotOwned",
+    "_deletion.errors": "Stuck",
+    "_loop.key": "Key",
     "_loop.cache": "Cache",
     "_loop.context": "LoopContext",
-    "_loop.loop": "Key Loop Watch",
+    "_loop.loop": "Loop Watch",
     "_base.builtin": "is_builtin_finalizer",
 }
 

@@ -10,6 +10,7 @@ import pytest
 
 import finis
 from finis.cli import errors, options, output
+from finis.cli.connection import Connection
 from finis.cli.root import run
 from finis.cli.table import COMMANDS
 from finis.cli.targets import parse_targets
@@ -56,9 +57,9 @@ def test_version_and_unknown_commands(capsys):
 )
 def test_shared_options_stand_anywhere(line, monkeypatch):
     seen = []
-    monkeypatch.setattr(options.Connection, "run", lambda self, work: seen.append(self))
+    monkeypatch.setattr(Connection, "run", lambda self, work: seen.append(self))
     assert run(line.split()) == 0
-    assert seen == [options.Connection(namespace="shop", context="c")]
+    assert seen == [Connection(namespace="shop", context="c")]
 
 
 def test_without_a_kubeconfig_nothing_is_guessed():

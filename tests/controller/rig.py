@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 import finis
 from finis._controller.rules.conditions import reason_of
+from finis._run.serve import loops_of
 from finis.kinds import ConfigMap
 from tests.support import until
 
@@ -44,7 +45,7 @@ class Rig:
 
     @asynccontextmanager
     async def running(self, controller, *, wait=True, **options):
-        main, *others = controller._loops()
+        main, *others = loops_of([controller])
 
         def lifespan(ctx):
             self._runner = ctx._runner

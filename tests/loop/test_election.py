@@ -8,7 +8,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import finis
-from finis._loop.lease import clock, holders
+from finis._loop.lease import clock
+from finis._retire.stopped import holders
 from finis.kinds import ConfigMap
 from tests.loop.serving import config_map, serving
 from tests.support import rule, unique, until, user_with_role

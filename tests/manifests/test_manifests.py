@@ -173,7 +173,7 @@ async def test_a_cluster_scoped_kind_works_from_one_namespace(control_plane, nam
     controller = finis.Controller("points", point, reconcile=reconcile)
     wanted = Install("points", namespace, "a:1", ["run", "points.py"], confined=True)
     (crd,) = crds_of([point])
-    install(control_plane, as_yaml([crd, *wanted.rbac(controller._loops()), *wanted.workload()]))
+    install(control_plane, as_yaml([crd, *wanted.rbac(loops_of([controller])), *wanted.workload()]))
     stored = get(control_plane, path_of(control_plane, crd))
     assert stored["spec"]["versions"][0]["schema"] == crd["spec"]["versions"][0]["schema"]
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from finis._base.objects import Object
 
 FOREGROUND = "foregroundDeletion"
 ORPHAN = "orphan"
@@ -59,3 +62,8 @@ def is_builtin_finalizer(finalizer: str) -> bool:
     uninstalled like any operator.
     """
     return finalizer in BUILTIN
+
+
+def foreign_finalizers(obj: Object) -> list[str]:
+    """The finalizers that some controller other than Kubernetes' own has to release."""
+    return [name for name in obj.finalizers if not is_builtin_finalizer(name)]

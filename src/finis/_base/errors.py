@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from finis._base.objects import Object
-    from finis._diagnosis.result import Diagnosis
+from collections.abc import Mapping
+from typing import Any
 
 SHORTEST_WAIT = 0.05
 
@@ -90,20 +86,6 @@ class Expired(ApiError):
     """410: the resourceVersion or continue token is too old."""
 
 
-class Stuck(Error):
-    """A delete timed out with something still there.
-
-    `diagnoses` has an entry for each object that remains. `diagnosis` is the first of them, and
-    `last` the final state seen of that object.
-    """
-
-    def __init__(self, message: str, diagnoses: Sequence[Diagnosis], last: Object) -> None:
-        super().__init__(message)
-        self.diagnoses = tuple(diagnoses)
-        self.diagnosis = self.diagnoses[0]
-        self.last = last
-
-
 class Wait(Error):
     """Raise from a handler to say "not yet": it runs again after `seconds`, or on a change."""
 
@@ -120,22 +102,3 @@ class Blocked(Error):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason
-
-
-class NotOwned(Error):
-    """The name that a child should have belongs to `existing`, which is someone else's."""
-
-    def __init__(self, message: str, existing: Object) -> None:
-        super().__init__(message)
-        self.existing = existing
-
-
-class JobFailed(Error):
-    """A Job that `ctx.job` started has failed. It is replaced after a back-off.
-
-    `job` is None if someone has deleted it since.
-    """
-
-    def __init__(self, message: str, job: Object | None) -> None:
-        super().__init__(message)
-        self.job = job

@@ -186,9 +186,9 @@ class Commit:
 
     async def _create(self, child: Child) -> None:
         engine, subject, place = self._engine, self._subject, _place(child)
-        if subject.obj.uid in engine.bereaved and not isinstance(subject, Overtaken):
+        if subject.obj.uid in engine.lost_a_child and not isinstance(subject, Overtaken):
             # The garbage collector's delete of a child can reach us before the parent's own end.
-            engine.bereaved.discard(subject.obj.uid)
+            engine.lost_a_child.discard(subject.obj.uid)
             was_deleting, fresh = subject.obj.deleting, await engine.reread(subject.obj)
             if fresh is None:
                 raise Gone

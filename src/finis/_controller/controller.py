@@ -15,15 +15,13 @@ from finis._base.errors import InputError
 from finis._base.kind import Kind, Spec
 from finis._base.objects import Object, view
 from finis._base.selectors import Selector, SelectorLike
+from finis._controller.rules.children import NAME
 from finis.names import CHILDREN_FINALIZER
 
 if TYPE_CHECKING:
     from finis._client.client import Client
     from finis._controller.context import Context
-    from finis._loop.loop import Loop
 
-# What a label's value and the last part of an annotation's key may both be.
-NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 _QUALIFIED = re.compile(rf"[a-z0-9]([a-z0-9.-]{{0,251}}[a-z0-9])?/{NAME.pattern}")
 
 
@@ -138,10 +136,3 @@ class Controller(Generic[Spec]):
             return self.when
         selector = Selector(self.when)
         return lambda obj: selector.matches(obj.labels)
-
-    def _loops(self) -> list[Loop]:
-        """Fresh Loops that run this controller, its main one first."""
-        # Imported late, so that declaring and unit-testing a controller need no HTTP client.
-        from finis._controller.engine import Engine
-
-        return Engine(self).loops()

@@ -26,7 +26,8 @@ from finis._controller.status import StatusWriter
 from finis._controller.subject import Overtaken, Subject
 from finis._loop.cache import Cache
 from finis._loop.context import LoopContext
-from finis._loop.loop import Key, Loop, Watch
+from finis._loop.key import Key
+from finis._loop.loop import Loop, Watch
 from finis.names import CHILDREN_FINALIZER, CONTROLLER_LABEL, OWNER_LABEL
 
 _log = logging.getLogger("finis")
@@ -51,7 +52,7 @@ class Engine:
         # UIDs seen with the finalizer `orphan`, which is gone again within milliseconds.
         self.orphaning: set[str] = set()
         # UIDs that have lost a child since their last pass.
-        self.bereaved: set[str] = set()
+        self.lost_a_child: set[str] = set()
         # UIDs that were created while we ran and have yet to see a complete reconcile.
         self.unready: set[str] = set()
         # How many passes in a row have found each UID blocked.
@@ -219,7 +220,7 @@ class Engine:
                     and parent
                     and parent.uid == child.labels.get(OWNER_LABEL)
                 ):
-                    self.bereaved.add(parent.uid)
+                    self.lost_a_child.add(parent.uid)
                 if parent or key in self._overtaken:
                     yield key
 
@@ -234,7 +235,7 @@ class Engine:
 
     def _forget(self, obj: Object) -> None:
         self.orphaning.discard(obj.uid)
-        self.bereaved.discard(obj.uid)
+        self.lost_a_child.discard(obj.uid)
         self.unready.discard(obj.uid)
         self.blocked.pop(obj.uid, None)
         self.status.forget(obj.uid)

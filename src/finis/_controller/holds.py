@@ -26,7 +26,8 @@ from finis._kube.api import Api
 from finis._kube.concurrency import Batched
 from finis._kube.finalizers import add_finalizers, remove_finalizers
 from finis._loop.context import LoopContext
-from finis._loop.loop import Key, Loop
+from finis._loop.key import Key
+from finis._loop.loop import Loop
 from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from finis._base.objects import Object
 from finis._controller.context import Context
 from finis._controller.controller import DONE
 from finis._controller.needs import Interrupt
-from finis._loop.loop import Key
+from finis._loop.key import Key
 from finis._loop.threads import handler_thread
 from finis._loop.writes import current_pass
 

@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 import msgspec
 
 from finis._base.builtin import ORPHAN
-from finis._base.errors import Blocked, InputError, JobFailed
+from finis._base.errors import Blocked, InputError
 from finis._base.objects import Object
-from finis._controller.controller import NAME
 from finis._controller.declare import plain_manifest
+from finis._controller.errors import JobFailed
 from finis._controller.needs import Create, Delete, Pause, Place, Record, RecordJob, Staged, World
 from finis._controller.reasons import not_owned, waiting_for
-from finis._controller.rules.children import Child, Standing, digest, may_reference, standing
+from finis._controller.rules.children import NAME, Child, Standing, digest, may_reference, standing
 from finis._controller.rules.jobs import Next, Run, due_at, job_name, next_for
 from finis._controller.rules.records import read_record
 from finis.kinds import Job

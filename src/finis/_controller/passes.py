@@ -23,7 +23,7 @@ from finis._controller.rules.conditions import reason_of
 from finis._controller.rules.finalizers import Add, CleanUp, Drop, Ignore, Reconcile, next_step
 from finis._controller.subject import Gone, Overtaken, Subject
 from finis._controller.world import LiveWorld
-from finis._loop.loop import Key
+from finis._loop.key import Key
 
 if TYPE_CHECKING:
     from finis._controller.engine import Engine

@@ -4,16 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from finis._base.errors import (
-    Blocked,
-    Error,
-    InvalidSpec,
-    JobFailed,
-    NamespaceTerminating,
-    NotOwned,
-    Wait,
-)
+from finis._base.errors import Blocked, Error, InvalidSpec, NamespaceTerminating, Wait
 from finis._base.objects import Object
+from finis._controller.errors import JobFailed, NotOwned
 from finis._controller.needs import Pause
 from finis._controller.rules.children import Standing, standing
 from finis._controller.rules.conditions import Reason

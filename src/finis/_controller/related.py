@@ -9,7 +9,7 @@ from finis._base.kind import Kind
 from finis._base.objects import Change, Object
 from finis._base.selectors import Selector
 from finis._controller.needs import Place, Query
-from finis._loop.loop import Key
+from finis._loop.key import Key
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from finis._client.sync import SyncClient
 from finis._controller.needs import Confirm, Discover, Fetch, Place, Query
 from finis._controller.rules.children import Standing, made_by, standing
 from finis._loop.cache import Cache
-from finis._loop.loop import Key
+from finis._loop.key import Key
 from finis.names import CONTROLLER_LABEL, JOB_LABEL, OWNER_LABEL
 
 if TYPE_CHECKING:

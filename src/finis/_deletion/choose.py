@@ -10,9 +10,9 @@ from finis._base.errors import InputError
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._base.resource import Resource
-from finis._client.client import Client
+from finis._kube.api import Api
 from finis._kube.lookup import look_up, served
-from finis.cli.targets import Target, resolve_targets
+from finis._kube.targets import Target, resolve_targets
 
 if TYPE_CHECKING:
     from finis._deletion.files import Named
@@ -35,15 +35,15 @@ class Chosen:
     warnings: list[str] = field(default_factory=list)
 
 
-async def choose(kube: Client, choice: Choice) -> Chosen:
-    api, chosen = kube._api, Chosen()
-    refs = await _from_manifests(kube, choice, chosen)
+async def choose(api: Api, choice: Choice, default_namespace: str) -> Chosen:
+    chosen = Chosen()
+    refs = await _from_manifests(api, choice, default_namespace, chosen)
     for resource, name in await resolve_targets(api, choice.targets, writing=True):
         _check_deletable(resource)
         if name:
-            refs.append(_ref(resource, kube.namespace, name))
+            refs.append(_ref(resource, default_namespace, name))
         else:
-            namespace = None if choice.all_namespaces else kube.namespace
+            namespace = None if choice.all_namespaces else default_namespace
             chosen.objects += await api.list(
                 resource, namespace, selector=choice.selector, metadata_only=True
             )
@@ -57,14 +57,16 @@ async def choose(kube: Client, choice: Choice) -> Chosen:
     return chosen
 
 
-async def _from_manifests(kube: Client, choice: Choice, chosen: Chosen) -> list[Ref]:
+async def _from_manifests(
+    api: Api, choice: Choice, default_namespace: str, chosen: Chosen
+) -> list[Ref]:
     refs = []
     resources = {}
     for kind, namespace, name, where in choice.manifests:
         if kind not in resources:
-            resources[kind] = await served(kube._api, kind)
+            resources[kind] = await served(api, kind)
             if not resources[kind]:
-                chosen.warnings.append(await _not_served(kube, kind, where))
+                chosen.warnings.append(await _not_served(api, kind, where))
         if not resources[kind]:
             chosen.absent.append(Ref(kind.api_version, kind.kind, namespace, name))
             continue
@@ -75,14 +77,14 @@ async def _from_manifests(kube: Client, choice: Choice, chosen: Chosen) -> list[
                 f"{where}: {kind.kind} {name} is in namespace {namespace}, "
                 f"but -n says {choice.namespace}; leave -n out"
             )
-        refs.append(_ref(resource, namespace or kube.namespace, name))
+        refs.append(_ref(resource, namespace or default_namespace, name))
     return refs
 
 
-async def _not_served(kube: Client, kind: Kind, where: str) -> str:
+async def _not_served(api: Api, kind: Kind, where: str) -> str:
     """The warning. A kind that is merely misspelt must not pass for one that has gone."""
     warning = f"{where}: the cluster serves {kind} in no version, so it counts as absent"
-    resources, _ = await kube._api.discovery.resources()
+    resources, _ = await api.discovery.resources()
     alike = [r.kind for r in resources if r.kind.kind.lower() == kind.kind.lower()]
     for other in alike:
         if other.group == kind.group:

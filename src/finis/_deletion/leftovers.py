@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from finis._base.objects import Object
 from finis._deletion.rules.order import NAMESPACES
-from finis._deletion.teardown import Removal
+from finis._deletion.teardown import Teardown
 from finis._diagnosis.result import Blocker, Diagnosis
 from finis._kube.api import Api
 
@@ -18,17 +18,17 @@ _log = logging.getLogger("finis")
 _DIAGNOSIS_SECONDS = 30
 
 
-class Remain(NamedTuple):
+class Leftover(NamedTuple):
     last: Object
     diagnosis: Diagnosis
 
 
-async def explain_remains(api: Api, removal: Removal) -> list[Remain]:
-    """As `remains`, with a full diagnosis of what is awaited. A failure there is only noted."""
+async def explain_leftovers(api: Api, teardown: Teardown) -> list[Leftover]:
+    """As `leftovers`, with a full diagnosis of what is awaited. A failure there is only noted."""
     # Imported late: a delete that finishes never needs it.
     from finis._diagnosis.why import diagnose
 
-    awaited = removal.awaited
+    awaited = teardown.awaited
     try:
         async with asyncio.timeout(_DIAGNOSIS_SECONDS):
             found = await diagnose(api, awaited) if awaited else []
@@ -37,23 +37,23 @@ async def explain_remains(api: Api, removal: Removal) -> list[Remain]:
         _log.debug("the diagnosis failed", exc_info=True)
         why = str(error) or f"it took over {_DIAGNOSIS_SECONDS}s"
         found = [_from_metadata(obj, f"No full diagnosis: {why}") for obj in awaited]
-    return remains(
-        removal,
+    return leftovers(
+        teardown,
         [
-            Remain(obj, diagnosis if diagnosis.exists else _unreadable(obj, diagnosis))
+            Leftover(obj, diagnosis if diagnosis.exists else _unreadable(obj, diagnosis))
             for obj, diagnosis in zip(awaited, found, strict=True)
         ],
     )
 
 
-def remains(removal: Removal, awaited: Sequence[Remain] | None = None) -> list[Remain]:
+def leftovers(teardown: Teardown, awaited: Sequence[Leftover] | None = None) -> list[Leftover]:
     """What is awaited, and then what was held back for it. It sends no request."""
     if awaited is None:
-        awaited = [Remain(obj, _from_metadata(obj)) for obj in removal.awaited]
-    explained = {remain.last.uid: remain.diagnosis for remain in awaited}
+        awaited = [Leftover(obj, _from_metadata(obj)) for obj in teardown.awaited]
+    explained = {leftover.last.uid: leftover.diagnosis for leftover in awaited}
     result = list(awaited)
-    for obj in removal.untouched:
-        contents = removal.plan.contents.get(obj.uid, ())
+    for obj in teardown.untouched:
+        contents = teardown.plan.contents.get(obj.uid, ())
         inside = [explained[member.uid] for member in contents if member.uid in explained]
         # For a namespace or a CRD, the root causes are those of its contents.
         blockers = tuple(
@@ -66,7 +66,7 @@ def remains(removal: Removal, awaited: Sequence[Remain] | None = None) -> list[R
         detail = "finis has not deleted it: it is to outlive what comes before it"
         own = Blocker(obj.ref, "not-deleting", detail=detail)
         diagnosis = Diagnosis(obj.ref, bool(obj.deleting), blockers or (own,), notes=(detail,))
-        result.append(Remain(obj, diagnosis))
+        result.append(Leftover(obj, diagnosis))
     return result
 
 

@@ -1,19 +1,19 @@
-"""Warnings about what a teardown does not delete, and yet breaks."""
+"""What a teardown does not delete, and yet breaks."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from finis import kinds
+from finis._base.builtin import foreign_finalizers
 from finis._base.errors import ApiError, NotServed
 from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._base.resource import Unseen
-from finis._base.text import some_of
 from finis._deletion.plan import Plan
-from finis._deletion.rules.cascade import foreign_finalizers
 from finis._deletion.rules.order import HOOK_KINDS, WORKLOADS, looks_like_controller
 from finis._graph.serving import Grant, bindings_of, served_by, services_needed
 from finis._kube.api import Api
@@ -23,14 +23,31 @@ from finis._kube.scan import scan, scannable
 _LONG_RUNNING = (kinds.Deployment, kinds.StatefulSet, kinds.DaemonSet)
 
 
-async def find_bystanders(api: Api, plan: Plan) -> tuple[list[str], list[Unseen]]:
-    """The warnings, and the kinds in which a controller's objects could not be looked for."""
+class Abandoned(NamedTuple):
+    """Objects that stay, while the workload that appears to be their controller goes."""
+
+    workload: Object
+    objects: Sequence[Object]
+
+
+class UnservedHook(NamedTuple):
+    hook: Object
+    namespace: str | None
+    service: str
+
+
+async def find_stranded(
+    api: Api, plan: Plan
+) -> tuple[list[Abandoned], list[UnservedHook], list[Unseen]]:
+    """The last are the kinds in which a controller's objects could not be looked for."""
     doomed = plan.doomed
-    warnings, unseen = await _abandoned(api, doomed)
-    return warnings + await _unserved_hooks(api, doomed), unseen
+    abandoned, unseen = await _abandoned(api, doomed)
+    return abandoned, await _unserved_hooks(api, doomed), unseen
 
 
-async def _abandoned(api: Api, doomed: Mapping[str, Object]) -> tuple[list[str], list[Unseen]]:
+async def _abandoned(
+    api: Api, doomed: Mapping[str, Object]
+) -> tuple[list[Abandoned], list[Unseen]]:
     workloads = [
         obj
         for obj in doomed.values()
@@ -49,18 +66,14 @@ async def _abandoned(api: Api, doomed: Mapping[str, Object]) -> tuple[list[str],
         None,
         keep=lambda obj: obj.uid not in doomed and bool(foreign_finalizers(obj)),
     )
-    warnings = []
+    abandoned = []
     if held:
         bindings = await _list(api, kinds.ClusterRoleBinding) + await _list(api, kinds.RoleBinding)
         for workload in await _read(api, [obj.ref for obj in workloads]):
             grants = await _grants(api, bindings_of(workload, bindings))
             if left := served_by(workload, grants, held, plurals):
-                warnings.append(
-                    f"{workload} appears to be the controller of {some_of(left, 1)}, which "
-                    f"this delete leaves: without it, finalizer {foreign_finalizers(left[0])[0]} "
-                    "will not be released"
-                )
-    return warnings, down + unseen if likely else []
+                abandoned.append(Abandoned(workload, left))
+    return abandoned, down + unseen if likely else []
 
 
 async def _grants(api: Api, bindings: Sequence[Object]) -> list[Grant]:
@@ -73,11 +86,10 @@ async def _grants(api: Api, bindings: Sequence[Object]) -> list[Grant]:
     return grants
 
 
-async def _unserved_hooks(api: Api, doomed: Mapping[str, Object]) -> list[str]:
+async def _unserved_hooks(api: Api, doomed: Mapping[str, Object]) -> list[UnservedHook]:
     services = {(obj.namespace, obj.name) for obj in doomed.values() if obj.kind == kinds.Service}
     return [
-        f"{hook} is not deleted, but its Service {namespace}/{name} is: the requests that it "
-        "handles will fail, and that can block deletions"
+        UnservedHook(hook, namespace, name)
         for kind in (HOOK_KINDS if services else ())
         for hook in await _list(api, kind)
         if hook.uid not in doomed

@@ -24,7 +24,7 @@ from finis._kube.lookup import look_up
 LAST_LOOK_SECONDS = 5
 
 
-class Removal:
+class Teardown:
     """One teardown. Its state can be read at any time, also after `run` was cancelled.
 
     `on_change` hears each new state of a named object, whole. `failed` holds the objects whose

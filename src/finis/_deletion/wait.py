@@ -8,14 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import get_args
 
-from finis._base.errors import Error, InputError, Stuck
+from finis._base.errors import Error, InputError
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref, view
 from finis._base.text import printable
-from finis._deletion.leftovers import explain_remains, waits_for
+from finis._deletion.errors import Stuck
+from finis._deletion.leftovers import explain_leftovers, waits_for
 from finis._deletion.plan import Plan, make_plan
 from finis._deletion.rules.cascade import Cascade
-from finis._deletion.teardown import LAST_LOOK_SECONDS, Removal
+from finis._deletion.teardown import LAST_LOOK_SECONDS, Teardown
 from finis._kube.api import Api
 from finis._kube.lookup import look_up
 
@@ -51,25 +52,25 @@ async def delete_and_wait(
         return view(state, kind if state.kind == kind else None)
 
     plan = await make_plan(api, [obj]) if found else Plan([])
-    removal = Removal(
+    teardown = Teardown(
         api, plan, cascade=cascade, on_change=on_change and (lambda state: on_change(typed(state)))
     )
     if found and on_change:
         on_change(typed(obj))
-    finished = await removal.run(timeout, after=[ref] if not found and cascade == "auto" else ())
-    if unseen := ", ".join(entry.resource for entry in removal.unseen):
+    finished = await teardown.run(timeout, after=[ref] if not found and cascade == "auto" else ())
+    if unseen := ", ".join(entry.resource for entry in teardown.unseen):
         # A user with narrow rights would hear this on every call.
-        denied = all("forbidden" in entry.reason for entry in removal.unseen)
+        denied = all("forbidden" in entry.reason for entry in teardown.unseen)
         level = logging.INFO if denied else logging.WARNING
         _log.log(level, "deleting %s: could not look at %s", printable(str(obj)), unseen)
-    if removal.failed:
-        raise removal.failed[0][1]
+    if teardown.failed:
+        raise teardown.failed[0][1]
     if finished:
         return
-    remains = await explain_remains(api, removal)
+    leftovers = await explain_leftovers(api, teardown)
     # The target first, if it is among them.
-    remains.sort(key=lambda remain: remain.last.uid != obj.uid)
-    last, blocking = remains[0].last, removal.awaited[0]
+    leftovers.sort(key=lambda leftover: leftover.last.uid != obj.uid)
+    last, blocking = leftovers[0].last, teardown.awaited[0]
     if last.uid != obj.uid:
         message = f"{obj} is gone, but after {timeout:g}s its dependent {last} is still there"
     else:
@@ -81,4 +82,4 @@ async def delete_and_wait(
     with suppress(Error, TimeoutError):
         async with asyncio.timeout(LAST_LOOK_SECONDS):
             last = (await look_up(api, [last.ref], whole=True)).get(last.ref, last)
-    raise Stuck(printable(message), [remain.diagnosis for remain in remains], typed(last))
+    raise Stuck(printable(message), [leftover.diagnosis for leftover in leftovers], typed(last))

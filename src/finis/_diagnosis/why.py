@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
+from finis import kinds
+from finis._base.errors import ApiError
 from finis._base.objects import Object, Ref
 from finis._base.resource import Unseen
 from finis._diagnosis.fetch import settle
@@ -23,6 +26,15 @@ async def diagnose(api: Api, targets: Sequence[Object | Ref]) -> list[Diagnosis]
 
 async def find_stuck(api: Api, scope: Scope) -> tuple[list[Diagnosis], list[Unseen]]:
     return await settle(api, lambda evidence: survey(evidence, scope))
+
+
+async def namespace_state(api: Api, name: str) -> Literal["missing", "terminating"] | None:
+    """None also for a user who may read only what is in it, and still gets an answer."""
+    try:
+        namespace = await api.find(await api.resource(kinds.Namespace), None, name)
+    except ApiError:
+        return None
+    return "missing" if namespace is None else "terminating" if namespace.deleting else None
 
 
 async def finalizer_owners(api: Api, pairs: Sequence[tuple[Object, str]]) -> list[FinalizerOwner]:

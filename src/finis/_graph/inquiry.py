@@ -128,10 +128,10 @@ class Inquiry:
 
     def ask(self, question: Question) -> Answer:
         answer = self.peek(question)
-        self.overlook(answer.unseen)
+        self.note_unseen(answer.unseen)
         return answer
 
-    def overlook(self, unseen: Iterable[Unseen]) -> None:
+    def note_unseen(self, unseen: Iterable[Unseen]) -> None:
         self.unseen.update(dict.fromkeys(unseen))
 
     def once(self, rule: Callable[..., T], *arguments: Hashable) -> T:
@@ -142,7 +142,7 @@ class Inquiry:
             self.evidence.derived[key] = (rule(inner, *arguments), tuple(inner.unseen))
         value: T
         value, unseen = self.evidence.derived[key]
-        self.overlook(unseen)
+        self.note_unseen(unseen)
         return value
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from finis._base.builtin import foreign_finalizers
 from finis._base.kind import Kind
 from finis._base.objects import Object
-from finis._deletion.rules.cascade import foreign_finalizers
 from finis._graph import managers
 from finis._graph.fields import dig, entries
 

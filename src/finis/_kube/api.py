@@ -24,7 +24,7 @@ from finis._base.objects import Object, describe, is_removed
 from finis._base.resource import Resource, url_path
 from finis._kube.discovery import Discovery
 from finis._kube.transport import JSON, Transport
-from finis._kube.writes import Observer, expected_version, leaves_doubt
+from finis._kube.writes import Observer, expected_version, may_have_landed
 from finis._kube.writes import Patch as Patch
 
 METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
@@ -171,7 +171,7 @@ class Api:
         now = _decode_list(body).metadata.resource_version
         return now.isdecimal() and version.isdecimal() and int(now) < int(version)
 
-    async def doubt_served(self, resource: Resource, what: str) -> ApiError:
+    async def check_served(self, resource: Resource, what: str) -> ApiError:
         """Find out what a 404 that names no object means. Raises `NotServed` if it proves true.
 
         Otherwise it returns a passing error. A load balancer that has lost its route answers 404
@@ -281,7 +281,7 @@ class Api:
                 before_send=observer and observer.before_write,
             )
         except (ApiError, Unreachable, asyncio.CancelledError) as error:
-            if observer and leaves_doubt(error):
+            if observer and may_have_landed(error):
                 observer.unsure(resource, obj.namespace, obj.name)
             raise
         # The reply is a Status, or the object, whether it lingers or not.
@@ -334,7 +334,7 @@ class Api:
                 before_send=observer and observer.before_write,
             )
         except (ApiError, Unreachable, asyncio.CancelledError) as error:
-            if observer and name and leaves_doubt(error):
+            if observer and name and may_have_landed(error):
                 observer.unsure(resource, namespace, name)
             raise
         reply = Object(resource.kind, body)
@@ -369,9 +369,9 @@ class Api:
                 # A 404 that names no object says that the URL is unknown, not that it is gone.
                 if error.details.get("name") or (subresource and error.reason):
                     raise
-            doubt = await self.doubt_served(resource, request["what"])
+            trouble = await self.check_served(resource, request["what"])
             if not pauses:
-                raise doubt
+                raise trouble
             await asyncio.sleep(pauses.pop())
 
 

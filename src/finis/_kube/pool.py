@@ -20,11 +20,11 @@ class Pool(aiohttp.TCPConnector):
         # No limit here: the transport queues, so that it knows when a request is really sent.
         super().__init__(limit=0, socket_factory=keepalive_socket)
         self._trusted: WeakSet[ResponseHandler] = WeakSet()
-        self._doubted: WeakSet[ResponseHandler] = WeakSet()
+        self._stale: WeakSet[ResponseHandler] = WeakSet()
 
-    def doubt(self) -> None:
+    def discard_open(self) -> None:
         """One connection was lost. Those that are open now have probably shared its fate."""
-        self._doubted |= self._trusted
+        self._stale |= self._trusted
         self._trusted.clear()
 
     async def connect(self, req: aiohttp.ClientRequest, *args: Any, **kwargs: Any) -> Connection:
@@ -36,7 +36,7 @@ class Pool(aiohttp.TCPConnector):
                 # A read can simply be sent again, so it is spared the system call.
                 if req.method == "GET" or not _was_closed(connection):
                     return connection
-            elif protocol not in self._doubted:
+            elif protocol not in self._stale:
                 self._trusted.add(protocol)
                 return connection
             if connection.transport:

@@ -57,7 +57,7 @@ class _Shared:
     # Each lost connection may be a restart. How many there were, and how many there had been when
     # the server was last found to have started.
     losses: int = 0
-    outlived: int = 0
+    recovered: int = 0
 
 
 class Transport:
@@ -119,7 +119,7 @@ class Transport:
         shared, losses = self._shared, self._shared.losses
         get = partial(self.request, "GET", what=what, accept="*/*", repeatable=True, probe=True)
         if started := await startup.has_started(get):
-            shared.outlived = max(shared.outlived, losses)
+            shared.recovered = max(shared.recovered, losses)
         return started
 
     async def request(
@@ -160,7 +160,7 @@ class Transport:
                 elif limits.total:
                     left = max(deadline - time.monotonic(), min(1, self._timeout))
                     limits = aiohttp.ClientTimeout(total=left, sock_connect=limits.sock_connect)
-                headers, outlived = identity.headers(accept, media_type), self._shared.outlived
+                headers, recovered = identity.headers(accept, media_type), self._shared.recovered
                 try:
                     async with await self._send(
                         self._calls, method, url, identity, headers, body, limits, what
@@ -186,7 +186,11 @@ class Transport:
                 renewed = True
                 if await self._credentials.renew(identity) is not identity:
                     continue
-            if isinstance(error, ApiError) and not probe and self._doubts(error, outlived):
+            if (
+                isinstance(error, ApiError)
+                and not probe
+                and self._may_be_starting(error, recovered)
+            ):
                 # Even if it has started by now, it may not have when it refused.
                 if await self.has_started(what) and time.monotonic() < deadline:
                     continue
@@ -210,7 +214,7 @@ class Transport:
         limits = aiohttp.ClientTimeout(sock_connect=self._limits.sock_connect, sock_read=silence)
         identity, renewed = await self._credentials.current(), False
         while True:
-            headers, outlived = identity.headers(accept, None), self._shared.outlived
+            headers, recovered = identity.headers(accept, None), self._shared.recovered
             try:
                 # sock_read does not cover a proxy that accepts the connection and says nothing.
                 async with asyncio.timeout(silence):
@@ -231,7 +235,7 @@ class Transport:
                 identity, renewed = await self._credentials.renew(refused), True
                 if identity is not refused:
                     continue
-            if not self._doubts(error, outlived):
+            if not self._may_be_starting(error, recovered):
                 raise error
             if not await self.has_started(what):
                 raise startup.as_outage(error, what)
@@ -251,9 +255,9 @@ class Transport:
                 reply.connection.transport.abort()
             reply.release()
 
-    def _doubts(self, error: ApiError, outlived: int) -> bool:
+    def _may_be_starting(self, error: ApiError, recovered: int) -> bool:
         """Whether a starting server may have refused, given what was known when it was asked."""
-        return error.code == 403 and outlived < self._shared.losses
+        return error.code == 403 and recovered < self._shared.losses
 
     def _session(self) -> aiohttp.ClientSession:
         session = aiohttp.ClientSession(
@@ -335,7 +339,7 @@ class Transport:
     ) -> Unreachable:
         self._shared.losses += 1
         if isinstance(session.connector, Pool):
-            session.connector.doubt()
+            session.connector.discard_open()
         if method:
             for counter in self._shared.counters:
                 counter(method, 0)

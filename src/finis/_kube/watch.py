@@ -145,7 +145,7 @@ async def follow(
                 continue
         except NotFound:
             try:
-                trouble = await api.doubt_served(resource, what)
+                trouble = await api.check_served(resource, what)
             except (ApiError, Unreachable, ConfigError) as error:
                 trouble = error
         except msgspec.DecodeError:

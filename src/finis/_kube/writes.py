@@ -36,7 +36,7 @@ def expected_version(content: Patch) -> str | None:
     return next((step.get("value") for step in content if step.get("path") == path), None)
 
 
-def leaves_doubt(error: BaseException) -> bool:
+def may_have_landed(error: BaseException) -> bool:
     """A write that was cancelled on its way may land, like one whose reply was lost."""
     if not isinstance(error, ApiError):
         return True

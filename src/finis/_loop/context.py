@@ -8,7 +8,8 @@ from finis._base.errors import InputError
 from finis._base.kind import Kind, Spec
 from finis._client.client import Client
 from finis._loop.cache import Cache
-from finis._loop.loop import Key, Loop, Watch
+from finis._loop.key import Key
+from finis._loop.loop import Loop, Watch
 
 if TYPE_CHECKING:
     from finis._loop.runner import Runner

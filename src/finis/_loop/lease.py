@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import re
 import time
-from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
 from finis import kinds
-from finis._base.errors import Forbidden
 from finis._base.objects import Object
 from finis._base.resource import Resource
-from finis._kube.api import Api
 from finis._loop.shards import Shard
-from finis._run.addresses import parse_lease
-from finis.names import RUNS_ANNOTATION
 
 # Spelled out, so that an election never waits for discovery behind other requests.
 LEASES = Resource(kinds.Lease, "leases", namespaced=True)
@@ -83,24 +77,3 @@ class Sightings:
         if last is None or last.record != record:
             last = self._last[name] = _Sighting(record, holder, lasts, clock() + lasts)
         return holder, max(last.expires - clock(), 0)
-
-
-async def holders(api: Api, controllers: Collection[str], lease: str | None = None) -> list[str]:
-    """A sentence for each held Lease whose holder runs one of these, or that is named `lease`."""
-    namespace, name = parse_lease(lease) if lease else (None, "")
-    try:
-        leases = await api.list(LEASES, None)
-    except Forbidden:
-        if namespace is None:
-            raise
-        leases = await api.list(LEASES, namespace)
-    now = api.transport.server_now()
-
-    def concerns(found: Object) -> bool:
-        runs = found.annotations.get(RUNS_ANNOTATION, "")
-        named = name and namespace in (None, found.namespace) and shards_of(name, found)
-        return bool(named) or any(json.dumps(each) in runs for each in controllers)
-
-    # The server's stamps and its Date header are whole seconds.
-    live = [x for x in leases if concerns(x) and holder_of(x) and overdue(x, now) < 1]
-    return [f"{found} is held by {holder_of(found)}" for found in live]

@@ -5,30 +5,16 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from finis._base.errors import InputError
 from finis._base.kind import Kind
-from finis._base.objects import Change, Object, describe
+from finis._base.objects import Change, Object
 from finis._base.selectors import Selector, SelectorLike
+from finis._loop.key import Key
 
 if TYPE_CHECKING:
     from finis._loop.context import LoopContext
-
-
-class Key(NamedTuple):
-    """What one pass is about. It has no UID, so a namesake's pass waits for its predecessor's."""
-
-    kind: Kind
-    namespace: str | None
-    name: str
-
-    @classmethod
-    def of(cls, obj: Object) -> Key:
-        return cls(obj.kind, obj.namespace, obj.name)
-
-    def __str__(self) -> str:
-        return describe(self.kind.kind, self.namespace, self.name)
 
 
 @dataclass(frozen=True, eq=False)

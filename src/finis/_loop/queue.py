@@ -8,7 +8,7 @@ import time
 from collections import deque
 
 from finis._base import metrics
-from finis._loop.loop import Key
+from finis._loop.key import Key
 
 
 class Queue:

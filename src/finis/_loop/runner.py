@@ -16,10 +16,11 @@ from finis._base.backoff import backoff
 from finis._base.errors import Conflict, Error, InputError, NotServed, Wait
 from finis._base.objects import Change
 from finis._loop.context import LoopContext
-from finis._loop.loop import Key, Loop, Watch
+from finis._loop.key import Key
+from finis._loop.loop import Loop, Watch
 from finis._loop.queue import Queue
 from finis._loop.subscriptions import Subscriptions
-from finis._loop.writes import Doubts, Pass, State, current_pass
+from finis._loop.writes import RunningPass, State, Unconfirmed, current_pass
 
 if TYPE_CHECKING:
     from finis._loop.runtime import Runtime
@@ -35,7 +36,7 @@ class Runner:
         self.runtime = runtime
         self.loop = loop
         self.queue = Queue(loop.name)
-        self.passes: dict[Key, Pass] = {}
+        self.passes: dict[Key, RunningPass] = {}
         # Keys with work that no other process knows of. They get last passes on the way out.
         self.owed: set[Key] = set()
         self.subscriptions = Subscriptions(self)
@@ -49,7 +50,7 @@ class Runner:
         self._watches = [*self._own_watches(), *loop.watches]
         self._shard = None if loop.sharding == "none" else runtime.settings.shard
         self._failures: dict[Key, int] = {}
-        self._doubts: dict[Key, Doubts] = {}
+        self._unconfirmed: dict[Key, Unconfirmed] = {}
         self._echoes: OrderedDict[State, Key] = OrderedDict()
         metrics.declare(loop.name)
 
@@ -185,7 +186,7 @@ class Runner:
 
     async def _pass(self, key: Key) -> None:
         name = self.loop.name
-        running = self.passes[key] = Pass(name, key, self.runtime, asyncio.current_task())
+        running = self.passes[key] = RunningPass(name, key, self.runtime, asyncio.current_task())
         token = current_pass.set(running)
         try:
             result, after = await self._attempt(key)
@@ -207,7 +208,7 @@ class Runner:
         limit = asyncio.timeout(self.loop.timeout)
         try:
             async with limit:
-                await self._resolve_doubts(key)
+                await self._read_unconfirmed(key)
                 self.runtime.fence()
                 try:
                     after = await self.loop.handle(key, self.context)
@@ -247,17 +248,17 @@ class Runner:
         _log.log(level, "%s: %s (next try in %.1fs)", key, said, after, exc_info=trace)
         return after
 
-    async def _resolve_doubts(self, key: Key) -> None:
-        for (_, namespace, name), resource in self._doubts.get(key, {}).items():
+    async def _read_unconfirmed(self, key: Key) -> None:
+        for (_, namespace, name), resource in self._unconfirmed.get(key, {}).items():
             # A kind that has gone has no cache left to correct.
             with suppress(NotServed):
                 await self.runtime.informers.reread(resource, namespace, name)
-        self._doubts.pop(key, None)
+        self._unconfirmed.pop(key, None)
 
-    def _settle(self, ended: Pass) -> None:
+    def _settle(self, ended: RunningPass) -> None:
         key = ended.key
-        if ended.doubts:
-            self._doubts.setdefault(key, {}).update(ended.doubts)
+        if ended.unconfirmed:
+            self._unconfirmed.setdefault(key, {}).update(ended.unconfirmed)
         for state in ended.written - ended.woken_by:
             self._echoes[state] = key
         while len(self._echoes) > _ECHOES_REMEMBERED:

@@ -17,7 +17,7 @@ from finis._loop.election import Election
 from finis._loop.loop import Loop
 from finis._loop.runner import Runner
 from finis._loop.shards import Shard
-from finis._loop.writes import Pass, Writes, current_pass
+from finis._loop.writes import RunningPass, Writes, current_pass
 
 # How long running passes get to end when their loop stops.
 GRACE = 10.0
@@ -89,12 +89,12 @@ class Runtime:
                     self._namespaced[kind] = informer.resource.namespaced
         return self._namespaced.get(kind)
 
-    def passes(self) -> list[Pass]:
+    def passes(self) -> list[RunningPass]:
         # Copied first, since the watchdog's thread asks too.
         runners = list(self.runners.values())
         return [running for runner in runners for running in list(runner.passes.values())]
 
-    def threads(self) -> list[Pass]:
+    def threads(self) -> list[RunningPass]:
         """The passes of this runtime that have a thread at work."""
         return [running for running in threads.busy() if running.runtime is self]
 

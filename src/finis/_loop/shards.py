@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from finis._base.kind import Kind
 from finis._base.objects import Object
-from finis._loop.loop import Key
+from finis._loop.key import Key
 
 _log = logging.getLogger("finis")
 

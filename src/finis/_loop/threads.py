@@ -7,15 +7,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
-from finis._loop.writes import Pass, current_pass
+from finis._loop.writes import RunningPass, current_pass
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_busy: dict[object, Pass] = {}
+_busy: dict[object, RunningPass] = {}
 
 
-def busy() -> list[Pass]:
+def busy() -> list[RunningPass]:
     """The passes, running or ended, that have a thread at work."""
     return list(_busy.values())
 

@@ -12,8 +12,9 @@ from finis._client.client import Client
 from finis._controller.controller import Controller
 from finis._controller.rules.conditions import reason_of
 from finis._loop.context import LoopContext
-from finis._loop.loop import Key, Loop
-from finis._run.serve import serve
+from finis._loop.key import Key
+from finis._loop.loop import Loop
+from finis._run.serve import loops_of, serve
 
 
 async def finish(
@@ -54,7 +55,7 @@ class _Finisher:
         self._awaited = {obj.uid for obj in objects}
         self._controller = controller
         self._changed = changed
-        self._main = controller._loops()[0]
+        self._main = loops_of([controller])[0]
 
     def loop(self) -> Loop:
         return replace(self._main, handle=self._handle, lifespan=self._lifespan)

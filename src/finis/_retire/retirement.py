@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
-from finis._base.errors import Blocked, Error, Forbidden, NotServed, Refused
+from finis._base.errors import Blocked, Error, Forbidden, Refused
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._client.client import Client
 from finis._controller.controller import Controller
 from finis._controller.rules.records import read_record
+from finis._kube.lookup import served
 from finis._retire.cleanups import finish
-from finis.cli import output
-from finis.cli.removals import is_blind
+from finis._retire.stopped import require_stopped
+from finis._retire.unseen import is_blind
 from finis.controllers import sweep
 from finis.controllers.sweep import Outcome, Plan, Removal, Sweep
 from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
@@ -28,14 +28,26 @@ class Retirement:
     plan: Plan
     # Whether one of the controllers' own kinds could not be read.
     blind = False
+    # Whether it was cancelled while cleanups ran.
+    interrupted = False
 
     def __init__(
-        self, kube: Client, controllers: Sequence[Controller], namespace: str | None, abandon: bool
+        self,
+        kube: Client,
+        controllers: Sequence[Controller],
+        namespace: str | None,
+        abandon: bool,
+        lease: str | None,
     ) -> None:
+        self._lease = lease
         self._kube = kube
         self._controllers = controllers
         self._namespace = namespace
         self._abandon = abandon
+
+    async def require_stopped(self) -> None:
+        names = [controller.name for controller in self._controllers]
+        await require_stopped(self._kube._api, names, self._lease)
 
     async def prepare(self) -> None:
         await self._require_limited()
@@ -67,6 +79,7 @@ class Retirement:
     async def carry_out(
         self, journal: str | None, timeout: float | None, progress: Callable[[Outcome], None]
     ) -> Outcome:
+        await self.require_stopped()
         unfinished = await self._clean_up(timeout) if self.cleanups else {}
         first = await sweep.carry_out(self._kube, self._own, journal=journal, progress=progress)
         # Planned anew: a holder that could not be released still needs what it holds.
@@ -102,7 +115,7 @@ class Retirement:
             cause = group.exceptions[0]
             raise Error(f"cannot run the cleanups: {type(cause).__name__}: {cause}") from cause
         except asyncio.CancelledError:
-            output.note("The cleanups logged above are done; all else keeps its finalizers.")
+            self.interrupted = True
             raise
 
     async def _find_held(self) -> dict[Controller, list[Removal]]:
@@ -177,16 +190,8 @@ class Retirement:
 
     async def _served(self, kinds: Iterable[Kind]) -> list[Kind]:
         """Each kind in a version that is served. One whose CRD has gone has no objects left."""
-        api, served = self._kube._api, []
-        for kind in dict.fromkeys(kinds):
-            try:
-                await api.resource(kind)
-            except NotServed:
-                with suppress(NotServed):
-                    served.append((await api.discovery.any_version(kind.group, kind.kind)).kind)
-            else:
-                served.append(kind)
-        return served
+        found = [await served(self._kube._api, kind) for kind in dict.fromkeys(kinds)]
+        return [resources[0].kind for resources in found if resources]
 
 
 def _held_by(controller: Controller, obj: Object) -> tuple[str, ...]:

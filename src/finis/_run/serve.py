@@ -11,6 +11,7 @@ from finis._base.errors import InputError
 from finis._client.client import Client
 from finis._client.connect import connect
 from finis._controller.controller import Controller
+from finis._controller.engine import Engine
 from finis._loop.election import Election
 from finis._loop.loop import Loop
 from finis._loop.runtime import Settings
@@ -37,7 +38,7 @@ def loops_of(controllers: Sequence[Runnable]) -> list[Loop]:
     for controller in controllers:
         if not is_runnable(controller):
             raise InputError(f"a {type(controller).__name__} is not a Controller or a Loop")
-        loops += [controller] if isinstance(controller, Loop) else controller._loops()
+        loops += [controller] if isinstance(controller, Loop) else Engine(controller).loops()
     return loops
 
 

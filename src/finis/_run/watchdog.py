@@ -14,7 +14,7 @@ from contextlib import suppress
 from finis._base import metrics
 from finis._loop.lease import clock
 from finis._loop.runtime import Runtime
-from finis._loop.writes import Pass, current_pass
+from finis._loop.writes import RunningPass, current_pass
 
 _log = logging.getLogger("finis")
 _TICK = 0.25
@@ -53,14 +53,14 @@ class Watchdog:
                     self._loop.call_soon_threadsafe(setattr, self, "_answered", True)
             time.sleep(_TICK)
 
-    def _acting(self) -> list[Pass]:
+    def _acting(self) -> list[RunningPass]:
         return [*self._runtime.passes(), *self._runtime.threads()]
 
-    def _on_the_loop(self) -> Pass | None:
+    def _on_the_loop(self) -> RunningPass | None:
         task = asyncio.current_task(self._loop)
         return next((running for running in self._runtime.passes() if running.task is task), None)
 
-    def _warn(self, blocker: Pass) -> None:
+    def _warn(self, blocker: RunningPass) -> None:
         frame = traceback.extract_stack(sys._current_frames()[self._loop_thread], limit=12)
         where = "".join(traceback.format_list(frame)).rstrip()
         with suppress(RuntimeError):

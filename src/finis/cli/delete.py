@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from finis._kube.targets import Target
 from finis.cli import options
-from finis.cli.targets import Target, parse_targets
+from finis.cli.connection import Connection
+from finis.cli.targets import parse_targets
 
 if TYPE_CHECKING:
     from finis._deletion.rules.cascade import Cascade
@@ -65,7 +67,7 @@ def command(
     dry_run: bool,
     yes: bool,
     as_json: bool,
-    connection: options.Connection,
+    connection: Connection,
 ) -> None:
     """Delete objects in a safe order, and wait until they are gone.
 

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple
 
-from finis._base.groups import is_custom
-from finis._base.kind import Kind
+from finis._base.builtin import foreign_finalizers
 from finis._base.objects import Object
 from finis._base.text import count, duration, some_of
 from finis._client.client import Client
-from finis._deletion.choose import Choice, Chosen, choose
-from finis._deletion.leftovers import Remain, explain_remains, remains, waits_for
-from finis._deletion.plan import Plan, make_plan
-from finis._deletion.rules.cascade import Cascade, foreign_finalizers
-from finis._deletion.rules.order import CRDS, NAMESPACES
-from finis._deletion.stranded import find_bystanders
-from finis._deletion.teardown import Removal
+from finis._deletion.choose import Choice, Chosen
+from finis._deletion.deleting import Deletion, prepare
+from finis._deletion.impact import Impact
+from finis._deletion.leftovers import Leftover, leftovers, waits_for
+from finis._deletion.plan import Plan
+from finis._deletion.rules.cascade import Cascade
+from finis._deletion.teardown import Teardown
 from finis._diagnosis.layout import explain, summarize
 from finis.cli import errors
 from finis.cli.output import complain, confirm, note, print_json, say, warn, warn_unseen
@@ -39,75 +39,60 @@ class Settings(NamedTuple):
 
 async def delete(kube: Client, choice: Choice, settings: Settings) -> int:
     """Returns the exit code."""
-    api = kube._api
     try:
-        chosen = await choose(kube, choice)
-        plan = await make_plan(api, chosen.objects)
-        bystanders, unseen = await find_bystanders(api, plan)
+        deletion = await prepare(kube._api, choice, kube.namespace, settings.cascade)
     except asyncio.CancelledError:
         note("Nothing was deleted.")
         raise
-    plan.unseen = sorted({entry.resource: entry for entry in (*unseen, *plan.unseen)}.values())
-    warnings = [*chosen.warnings, *_crd_warnings(plan), *bystanders]
+    teardown = deletion.teardown
+    warnings = [*deletion.chosen.warnings, *_warnings(deletion.impact)]
     for warning in warnings:
         warn(warning)
-    warn_unseen(plan.unseen)
+    warn_unseen(deletion.plan.unseen)
     if settings.dry_run:
-        _show_plan(plan, chosen, warnings, settings.as_json)
+        _show_plan(deletion, warnings, settings.as_json)
         return 0
-    _ask_about_crds(plan, settings.yes)
-
-    removal = Removal(api, plan, cascade=settings.cascade)
-    # An earlier run may have timed out on their dependents, which still need what is left.
-    resumed = settings.cascade == "auto" and plan.waves
-    after = [ref for ref in chosen.absent if resumed and is_custom(Kind(ref.api_version, ref.kind))]
-    left: Sequence[Remain] | None = None
+    _ask_about_crds(deletion.impact, settings.yes)
     try:
-        if not await with_progress(api, removal, removal.run(settings.timeout, after=after)):
-            left = await explain_remains(api, removal)
+        await deletion.carry_out(settings.timeout, partial(with_progress, kube._api, teardown))
     finally:
-        # Also when interrupted, or cut off from the server: say what was done and what remains.
-        _report(removal, chosen, left, settings)
-    return errors.FAILED if removal.failed else errors.STILL_THERE if removal.timed_out else 0
+        # Also when interrupted, or cut off from the server: say what was done and what is left.
+        _report(teardown, deletion.chosen, deletion.left, settings)
+    return errors.FAILED if teardown.failed else errors.STILL_THERE if teardown.timed_out else 0
 
 
-def _crd_warnings(plan: Plan) -> list[str]:
-    named = {obj.uid for obj in plan.named}
-    warnings = []
-    for crd in plan.named:
-        if crd in CRDS and (taken := plan.contents.get(crd.uid)):
-            unnamed = sum(obj.uid not in named for obj in taken)
-            others = f", of which the input does not name {unnamed:,}" * (0 < unnamed < len(taken))
-            if unnamed:
-                warnings.append(f"{crd} takes {count(len(taken), 'object')} with it{others}")
-    return warnings
+def _warnings(impact: Impact) -> Iterator[str]:
+    for crd, total, unnamed in impact.taken:
+        others = f", of which the input does not name {unnamed:,}" * (unnamed < total)
+        yield f"{crd} takes {count(total, 'object')} with it{others}"
+    for workload, left in impact.abandoned:
+        yield (
+            f"{workload} appears to be the controller of {some_of(left, 1)}, which "
+            f"this delete leaves: without it, finalizer {foreign_finalizers(left[0])[0]} "
+            "will not be released"
+        )
+    for hook, namespace, name in impact.unserved:
+        yield (
+            f"{hook} is not deleted, but its Service {namespace}/{name} is: the requests that it "
+            "handles will fail, and that can block deletions"
+        )
 
 
-def _ask_about_crds(plan: Plan, yes: bool) -> None:
-    named = {obj.uid for obj in plan.named}
-    namespaces = {obj.name for obj in plan.named if obj in NAMESPACES}
-    crds = [obj for obj in plan.named if obj in CRDS and obj.uid in plan.contents]
-    surprises = [
-        obj
-        for crd in crds
-        for obj in plan.contents[crd.uid]
-        if foreign_finalizers(obj) and obj.uid not in named and obj.namespace not in namespaces
-    ]
-    hidden = [entry for entry in plan.unseen if any(entry.resource == crd.name for crd in crds)]
-    if surprises:
+def _ask_about_crds(impact: Impact, yes: bool) -> None:
+    if surprises := impact.surprises:
         note("The input does not name these, but they go with their CRD, and their cleanups run:")
         for obj in surprises[:_LISTED]:
             note("  ", (str(obj), "bold"), "  ", ", ".join(foreign_finalizers(obj)))
         if len(surprises) > _LISTED:
             note(f"  and {len(surprises) - _LISTED:,} more; --dry-run -o json lists them all")
-    for resource, reason in hidden:
+    for resource, reason in impact.hidden:
         note(f"Any {resource} go with their CRD, and their cleanups run, but: {reason}")
-    if surprises or hidden:
+    if surprises or impact.hidden:
         confirm("Delete them too?", yes=yes)
 
 
-def _show_plan(plan: Plan, chosen: Chosen, warnings: Sequence[str], as_json: bool) -> None:
-    cleanups = [(obj, name) for obj in plan.doomed.values() for name in foreign_finalizers(obj)]
+def _show_plan(deletion: Deletion, warnings: Sequence[str], as_json: bool) -> None:
+    plan, chosen, cleanups = deletion.plan, deletion.chosen, deletion.impact.cleanups
     if as_json:
         print_json(
             {
@@ -138,37 +123,37 @@ def _remark(obj: Object, plan: Plan, planned: set[str]) -> str:
 
 
 def _report(
-    removal: Removal, chosen: Chosen, left: Sequence[Remain] | None, settings: Settings
+    teardown: Teardown, chosen: Chosen, left: Sequence[Leftover] | None, settings: Settings
 ) -> None:
     """`left` is None where there was no time, or no need, for a diagnosis."""
-    reported = {entry.resource for entry in removal.plan.unseen}
-    warn_unseen(entry for entry in removal.unseen if entry.resource not in reported)
-    if removal.skipped:
-        skipped = some_of(removal.skipped, 5)
+    reported = {entry.resource for entry in teardown.plan.unseen}
+    warn_unseen(entry for entry in teardown.unseen if entry.resource not in reported)
+    if teardown.skipped:
+        skipped = some_of(teardown.skipped, 5)
         warn(f"you may not delete {skipped}, which could not go ahead of the rest")
-    for _, error in removal.failed[:_LISTED]:
+    for _, error in teardown.failed[:_LISTED]:
         complain("error", str(error))
-    if len(removal.failed) > _LISTED:
-        complain("error", f"and {len(removal.failed) - _LISTED:,} more; -o json lists them all")
+    if len(teardown.failed) > _LISTED:
+        complain("error", f"and {len(teardown.failed) - _LISTED:,} more; -o json lists them all")
     if settings.as_json:
         print_json(
             {
-                "deleted": [obj.ref.to_json() for obj in removal.deleted],
+                "deleted": [obj.ref.to_json() for obj in teardown.deleted],
                 "absent": [ref.to_json() for ref in chosen.absent],
-                "remaining": [diagnosis.to_json() for _, diagnosis in left or remains(removal)],
+                "remaining": [diagnosis.to_json() for _, diagnosis in left or leftovers(teardown)],
                 "failed": [
-                    {"object": o.ref.to_json(), "reason": str(e)} for o, e in removal.failed
+                    {"object": o.ref.to_json(), "reason": str(e)} for o, e in teardown.failed
                 ],
-                "unseen": [entry.to_json() for entry in removal.unseen],
+                "unseen": [entry.to_json() for entry in teardown.unseen],
             }
         )
     else:
-        for obj in removal.deleted:
+        for obj in teardown.deleted:
             say(f"{obj} ", ("deleted", "green"))
         _say_absent(chosen)
-        _say_remaining(removal, left)
-    if removal.timed_out:
-        still = count(len(removal.awaited) + len(removal.untouched), "object")
+        _say_remaining(teardown, left)
+    if teardown.timed_out:
+        still = count(len(teardown.awaited) + len(teardown.untouched), "object")
         limit = duration(timedelta(seconds=math.ceil(settings.timeout or 0)))
         complain("error", f"timed out after {limit} with {still} left")
 
@@ -180,14 +165,14 @@ def _say_absent(chosen: Chosen) -> None:
         note("Nothing matches, so there is nothing to delete.")
 
 
-def _say_remaining(removal: Removal, left: Sequence[Remain] | None) -> None:
-    untouched = removal.untouched
+def _say_remaining(teardown: Teardown, left: Sequence[Leftover] | None) -> None:
+    untouched = teardown.untouched
     if left is None:
-        for obj in removal.awaited:
+        for obj in teardown.awaited:
             say(f"{obj} ", ("is still being deleted", "yellow"), f": {waits_for(obj)}")
     else:
         held_back = {obj.uid for obj in untouched}
-        diagnoses = [remain.diagnosis for remain in left if remain.last.uid not in held_back]
+        diagnoses = [leftover.diagnosis for leftover in left if leftover.last.uid not in held_back]
         if diagnoses:
             show(explain(diagnoses[0]) if len(diagnoses) == 1 else summarize(diagnoses))
     if untouched:

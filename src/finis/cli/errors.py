@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import click
 
-from finis._base.errors import Error, Refused, Stuck
+from finis._base.errors import Error, Refused
+from finis._deletion.errors import Stuck
 from finis.cli.output import complain, note
 from finis.cli.pipe import CLOSED_PIPE
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,17 +11,9 @@ from finis.cli import output
 from finis.cli.options import check_namespace
 
 if TYPE_CHECKING:
-    from finis._loop.loop import Loop
+    from finis._manifests.build import Program
 
 _READY_MADE = ("metacontroller", "topic")
-
-
-class _Program(NamedTuple):
-    name: str
-    loops: list[Loop]
-    crds: list[dict[str, Any]]
-    arguments: list[str]
-    image_variables: tuple[str, ...] = ()
 
 
 def _matching(pattern: str, wanted: str) -> Any:
@@ -79,7 +71,7 @@ def command(
     \b
         finis manifests buckets.py --image example.com/buckets:1.0 | kubectl apply -f -
     """
-    from finis._manifests.install import Install
+    from finis._manifests.build import build
     from finis._manifests.yaml import as_yaml
 
     if shards and target in _READY_MADE:
@@ -89,62 +81,45 @@ def command(
             "Metacontroller's own kinds are cluster-wide: leave out --namespaced"
         )
     program = _program(target, with_crds=crds is not False)
+    for warning in program.warnings:
+        output.warn(warning)
     documents = program.crds
     if crds and not documents:
         raise click.ClickException(f"{target} has no CRD to print: give its Kind a spec= type")
     if not crds:
         name = name or program.name
-        if image is None:
-            image = f"{name}:dev"
-            output.warn(f"the image is {image}; --image names the real one")
-        install = Install(
-            name,
-            namespace or (name if target == "metacontroller" else f"{name}-system"),
-            image,
-            program.arguments,
-            dict.fromkeys(program.image_variables, image),
-            namespaced,
-            shards,
+        documents, warnings = build(
+            program,
+            name=name,
+            image=image,
+            namespace=namespace or (name if target == "metacontroller" else f"{name}-system"),
+            new_namespace=not namespace,
+            namespaced=namespaced,
+            shards=shards,
         )
-        roles = list(install.rbac(program.loops))
-        if any("*" in rule.get("resources", ()) for r in roles for rule in r.get("rules", ())):
-            output.warn("the role covers every resource, Secrets included; narrow it if you can")
-        # Never a namespace of the user's: deleting these manifests would delete it.
-        home = [] if namespace else [install.namespace_object()]
-        documents = [*documents, *home, *roles, *install.workload()]
+        for warning in warnings:
+            output.warn(warning)
     click.echo(as_yaml(documents), nl=False)
 
 
-def _program(target: str, *, with_crds: bool) -> _Program:
+def _program(target: str, *, with_crds: bool) -> Program:
     import sys
     from contextlib import redirect_stdout
 
-    from finis._base.groups import is_custom
-    from finis._manifests.install import crds_of, defined_kinds
-    from finis._run.addresses import as_name
+    from finis._manifests.build import Program, program_of
     from finis._run.load import in_image, load
-    from finis._run.serve import Runnable, loops_of
 
     if target == "metacontroller":
         from finis.controllers.metacontroller import crds, metacontroller
 
-        return _Program(target, [metacontroller()], crds() if with_crds else [], [target])
-    controllers: list[Runnable]
+        return Program(target, [metacontroller()], crds() if with_crds else [], [target])
     if target == "topic":
         from finis.controllers.topic import Settings, controller
 
-        controllers = [controller(Settings(publisher_image="unused"))]
-        arguments, variables = [target], ["PUBSUB_TOPIC_IMAGE", "PUBSUB_PUBLISHER_IMAGE"]
-    else:
-        # What the author's code prints on import must not end up in the YAML.
-        with redirect_stdout(sys.stderr):
-            controllers = load(target)
-        arguments, variables = ["run", in_image(target)], []
-    loops = loops_of(controllers)
-    own = [kind for each in controllers for kind in loops_of([each])[0].kinds]
-    defined = defined_kinds(loops, own) if with_crds else []
-    for kind in dict.fromkeys(own if with_crds else ()):
-        if is_custom(kind) and kind not in defined:
-            output.warn(f"{kind} has no spec= type, so its CRD is taken to be installed already")
-    name = as_name(controllers[0].name)
-    return _Program(name, loops, crds_of(defined), arguments, tuple(variables))
+        topic = controller(Settings(publisher_image="unused"))
+        images = ("PUBSUB_TOPIC_IMAGE", "PUBSUB_PUBLISHER_IMAGE")
+        return program_of([topic], [target], with_crds=with_crds, image_variables=images)
+    # What the author's code prints on import must not end up in the YAML.
+    with redirect_stdout(sys.stderr):
+        controllers = load(target)
+    return program_of(controllers, ["run", in_image(target)], with_crds=with_crds)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from finis.cli import errors, output
-from finis.cli.options import DURATION, Connection, connection_options
+from finis.cli.connection import Connection
+from finis.cli.options import DURATION, connection_options
 from finis.cli.serving import Serving, checked_by, serving_options
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from typing import NoReturn
 from finis._base.objects import Object
 from finis._base.text import count, duration, printable, some_of
 from finis._deletion.leftovers import waits_for
-from finis._deletion.teardown import Removal
+from finis._deletion.teardown import Teardown
 from finis._diagnosis.layout import label
 from finis._diagnosis.result import Blocker, Diagnosis
 from finis._kube.api import Api
@@ -26,8 +26,8 @@ _UNDIAGNOSED_SECONDS = 5
 _PLAIN_EVERY_SECONDS = 5
 
 
-async def with_progress(api: Api, removal: Removal, work: Awaitable[bool]) -> bool:
-    progress = _Progress(api, removal)
+async def with_progress(api: Api, teardown: Teardown, work: Awaitable[bool]) -> bool:
+    progress = _Progress(api, teardown)
     async with asyncio.TaskGroup() as tasks:
         display = tasks.create_task(progress.live() if is_fancy(stderr=True) else progress.plain())
         doctor = tasks.create_task(progress.keep_diagnosing())
@@ -48,8 +48,8 @@ def tally(objects: Sequence[Object]) -> str:
 
 
 class _Progress:
-    def __init__(self, api: Api, removal: Removal) -> None:
-        self._api, self._removal = api, removal
+    def __init__(self, api: Api, teardown: Teardown) -> None:
+        self._api, self._removal = api, teardown
         self._started = time.monotonic()
         self._diagnoses: dict[str | None, Diagnosis] = {}
 
@@ -91,16 +91,16 @@ class _Progress:
         from rich.table import Table
         from rich.text import Text
 
-        removal, spinner = self._removal, Spinner("dots", style="cyan")
-        total = sum(map(len, removal.plan.waves))
+        teardown, spinner = self._removal, Spinner("dots", style="cyan")
+        total = sum(map(len, teardown.plan.waves))
         with Live(console=console(stderr=True), auto_refresh=False, transient=True) as live:
             while True:
-                gone = len(removal.deleted)
+                gone = len(teardown.deleted)
                 elapsed = duration(timedelta(seconds=time.monotonic() - self._started))
                 head = Table.grid(padding=(0, 1))
                 head.add_row(
                     spinner,
-                    Text(printable(self._title(removal.wave)), "bold"),
+                    Text(printable(self._title(teardown.wave)), "bold"),
                     ProgressBar(total, gone, width=16),
                     Text(f"{gone:,} of {total:,} gone, {elapsed}", "dim"),
                 )

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 import click
 
 from finis._base.errors import InputError
+from finis._kube.targets import resolve_targets
 from finis.cli import options
+from finis.cli.connection import Connection
 from finis.cli.serving import Serving, serving_options
-from finis.cli.targets import parse_types, resolve_targets
+from finis.cli.targets import parse_types
 from finis.names import RELEASE_FINALIZER
 
 if TYPE_CHECKING:
@@ -68,7 +70,7 @@ def command(
     parent_finalizer: str | None,
     preset: str | None,
     serving: Serving,
-    connection: options.Connection,
+    connection: Connection,
 ) -> None:
     """Release children's finalizers when their parent, or its namespace, is deleted.
 

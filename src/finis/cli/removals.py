@@ -13,6 +13,7 @@ import click
 from finis._base.objects import Ref
 from finis._base.text import count
 from finis._client.client import Client
+from finis._retire.unseen import is_blind
 from finis.cli import errors, output
 from finis.cli.output import Part
 from finis.controllers.sweep import Outcome, Plan, carry_out
@@ -38,12 +39,6 @@ async def review(
         output.print_json(to_json(outcome, plan))
     if await is_blind(kube, plan) or outcome.failed:
         raise click.exceptions.Exit(errors.FAILED)
-
-
-async def is_blind(kube: Client, plan: Plan) -> bool:
-    """Whether a kind that was asked for went unseen. Any other is only worth a warning."""
-    asked = {(await kube.resource(kind)).name for kind in plan.sweep.kinds or ()}
-    return any(entry.resource in asked for entry in plan.unseen)
 
 
 def as_planned(plan: Plan) -> Outcome:

@@ -8,6 +8,7 @@ import click
 
 from finis._base.text import count
 from finis.cli import errors, options, output
+from finis.cli.connection import Connection
 
 if TYPE_CHECKING:
     from finis._client.client import Client
@@ -19,9 +20,7 @@ if TYPE_CHECKING:
 @options.yes_option
 @options.json_option
 @options.connection_options
-def command(
-    journal: str, dry_run: bool, yes: bool, as_json: bool, connection: options.Connection
-) -> None:
+def command(journal: str, dry_run: bool, yes: bool, as_json: bool, connection: Connection) -> None:
     """Put back the finalizers that `finis sweep` or `finis retire` removed.
 
     They are appended to the very objects in JOURNAL, never to namesakes. Objects that are being

@@ -9,6 +9,7 @@ import click
 from finis._base.errors import InputError, Refused
 from finis._base.text import count
 from finis.cli import errors, options, output
+from finis.cli.connection import Connection
 from finis.cli.serving import Serving, checked_by
 from finis.cli.sweep import journal_option
 
@@ -50,7 +51,7 @@ def command(
     yes: bool,
     journal: str | None,
     as_json: bool,
-    connection: options.Connection,
+    connection: Connection,
 ) -> None:
     """Take a controller's finalizers and holds off, so that uninstalling it strands nothing.
 
@@ -65,8 +66,13 @@ def command(
     controllers = _controllers(target)
 
     async def work(kube: Client) -> None:
-        await _require_stopped(kube, controllers, lease, only_warn=dry_run)
-        retirement = Retirement(kube, controllers, connection.namespace, abandon=abandon)
+        retirement = Retirement(kube, controllers, connection.namespace, abandon, lease)
+        try:
+            await retirement.require_stopped()
+        except Refused as running:
+            if not dry_run:
+                raise
+            output.warn(str(running))
         await retirement.prepare()
         plan, cleanups = retirement.plan, retirement.cleanups
         _show(retirement, as_json=as_json, whole=dry_run)
@@ -74,9 +80,14 @@ def command(
             outcome = removals.as_planned(plan)
         else:
             output.confirm("Go ahead?", yes=yes)
-            await _require_stopped(kube, controllers, lease)
-            with removals.Progress(len(plan.removals)).shown() as progress:
-                outcome = await retirement.carry_out(journal, timeout or None, progress)
+            try:
+                with removals.Progress(len(plan.removals)).shown() as progress:
+                    outcome = await retirement.carry_out(journal, timeout or None, progress)
+            finally:
+                if retirement.interrupted:
+                    output.note(
+                        "The cleanups logged above are done; all else keeps its finalizers."
+                    )
             cleanups = [each for each in cleanups if each.object.ref not in outcome.failed]
             if not as_json:
                 if cleanups:
@@ -110,28 +121,6 @@ def _controllers(target: str) -> list[Controller]:
             raise InputError(said)
         output.warn(said)
     return controllers
-
-
-async def _require_stopped(
-    kube: Client, controllers: list[Controller], lease: str | None, *, only_warn: bool = False
-) -> None:
-    from finis._base.errors import Forbidden
-    from finis._loop.lease import holders
-
-    try:
-        held = await holders(kube._api, [controller.name for controller in controllers], lease)
-    except Forbidden as error:
-        raise InputError(
-            f"cannot tell whether the controller still runs: {error}\n"
-            "--lease NS/NAME looks in that namespace alone"
-        ) from None
-    if held:
-        said = "\n".join(
-            ("the controller still runs, and would put its finalizers back: stop it first", *held)
-        )
-        if not only_warn:
-            raise Refused(said)
-        output.warn(said)
 
 
 def _show(retirement: Retirement, *, as_json: bool, whole: bool) -> None:

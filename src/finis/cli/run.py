@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import click
 
-from finis.cli.options import Connection, connection_options
+from finis.cli.connection import Connection
+from finis.cli.options import connection_options
 from finis.cli.serving import Serving, checked_by, serving_options
 
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import click
 
 from finis._base.errors import InputError
-from finis.cli.options import DURATION, Connection
+from finis.cli.connection import Connection
+from finis.cli.options import DURATION
 
 if TYPE_CHECKING:
     from finis._run.program import Source

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from finis._kube.targets import resolve_targets
 from finis.cli import errors, options, output
+from finis.cli.connection import Connection
 from finis.cli.report import show
-from finis.cli.targets import parse_types, resolve_targets
+from finis.cli.targets import parse_types
 
 if TYPE_CHECKING:
     from finis._base.resource import Unseen
@@ -36,7 +38,7 @@ def command(
     older_than: float,
     fail: bool,
     as_json: bool,
-    connection: options.Connection,
+    connection: Connection,
 ) -> None:
     """List the deletions that do not finish, grouped by root cause.
 
@@ -48,11 +50,9 @@ def command(
     """
     from datetime import timedelta
 
-    from finis import kinds
-    from finis._base.errors import ApiError
     from finis._diagnosis.layout import summarize
     from finis._diagnosis.rules.survey import Scope
-    from finis._diagnosis.why import find_stuck
+    from finis._diagnosis.why import find_stuck, namespace_state
 
     targets = parse_types(args)
     if named := next((target for target in targets if target.name), None):
@@ -62,16 +62,11 @@ def command(
     async def work(kube: Client) -> tuple[list[Diagnosis], list[Unseen]]:
         api, name = kube._api, connection.namespace
         resources = tuple(resource for resource, _ in await resolve_targets(api, targets))
-        if name:
-            try:
-                namespace = await api.find(await api.resource(kinds.Namespace), None, name)
-            except ApiError:
-                pass  # A user who may read only what is in it still gets an answer.
-            else:
-                if namespace is None:
-                    output.warn(f"there is no namespace {name}")
-                elif namespace.deleting:
-                    output.warn(f"the namespace is terminating: see `finis why namespace/{name}`")
+        state = await namespace_state(api, name) if name else None
+        if state == "missing":
+            output.warn(f"there is no namespace {name}")
+        elif state == "terminating":
+            output.warn(f"the namespace is terminating: see `finis why namespace/{name}`")
         return await find_stuck(api, Scope(resources or None, name, kube.namespace, limit))
 
     # The server would warn of deprecated kinds that a scan reads and the user never named.

@@ -15,7 +15,7 @@ from finis._base.errors import Error
 from finis._base.resource import Resource
 from finis._client.client import Client
 from finis._kube.config import context_names
-from finis.cli.options import Connection
+from finis.cli.connection import Connection
 
 _SECONDS = 3
 # A shell inserts a completion as it is, and some kinds allow almost any character in a name.

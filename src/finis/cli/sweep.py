@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from finis._base.errors import InputError, NotFound
+from finis._kube.targets import Target, resolve_targets
 from finis.cli import options, output
+from finis.cli.connection import Connection
 from finis.cli.serving import Serving, serving_options
-from finis.cli.targets import Target, parse_types, resolve_targets
+from finis.cli.targets import parse_types
 
 if TYPE_CHECKING:
     from finis._client.client import Client
@@ -66,7 +68,7 @@ def command(
     watch: bool,
     as_json: bool,
     serving: Serving,
-    connection: options.Connection,
+    connection: Connection,
     **rule: Any,
 ) -> None:
     """Remove stale finalizers, and no others.

@@ -2,21 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
 
 import click
 
-if TYPE_CHECKING:
-    from finis._base.resource import Resource
-    from finis._kube.api import Api
-
-
-class Target(NamedTuple):
-    """One TYPE as it was typed, and a name unless the whole type is meant."""
-
-    type: str
-    name: str | None = None
+from finis._kube.targets import Target
 
 
 def parse_targets(args: Sequence[str]) -> list[Target]:
@@ -52,20 +42,3 @@ def _name(name: str, arg: str) -> str:
     if name in ("", ".", "..") or "/" in name or "%" in name:
         raise click.UsageError(f"{arg!r} names no object: write TYPE/NAME or TYPE NAME")
     return name
-
-
-async def resolve_targets(
-    api: Api, targets: Iterable[Target], *, writing: bool = False
-) -> list[tuple[Resource, str | None]]:
-    """Each target's resource and name, once. A category such as `all` gives all of its resources.
-
-    With `writing`, a TYPE that two groups serve is refused.
-    """
-    resolved: dict[tuple[str, str | None], tuple[Resource, str | None]] = {}
-    known: dict[str, list[Resource]] = {}
-    for type_, name in targets:
-        if type_ not in known:
-            known[type_] = await api.discovery.expand(type_, writing=writing)
-        for resource in known[type_]:
-            resolved.setdefault((resource.name, name), (resource, name))
-    return list(resolved.values())

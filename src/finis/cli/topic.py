@@ -12,7 +12,8 @@ from click.core import ParameterSource
 
 from finis._base.errors import InputError
 from finis.cli import output
-from finis.cli.options import DURATION, Connection, connection_options
+from finis.cli.connection import Connection
+from finis.cli.options import DURATION, connection_options
 from finis.cli.serving import Serving, checked_by, serving_options
 
 if TYPE_CHECKING:

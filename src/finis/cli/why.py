@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from finis._kube.targets import resolve_targets
 from finis.cli import errors, options, output
+from finis.cli.connection import Connection
 from finis.cli.report import show
-from finis.cli.targets import parse_targets, resolve_targets
+from finis.cli.targets import parse_targets
 
 if TYPE_CHECKING:
     from finis._client.client import Client
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 @click.argument("args", nargs=-1, metavar="TARGET", shell_complete=options.complete_targets)
 @options.json_option
 @options.connection_options
-def command(args: tuple[str, ...], as_json: bool, connection: options.Connection) -> None:
+def command(args: tuple[str, ...], as_json: bool, connection: Connection) -> None:
     """Say why an object is still there, and how to let it go.
 
     Follows what the object waits for down to the root causes, and offers remedies, safest first.

@@ -14,7 +14,7 @@ from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._client.client import Client
 from finis._controller.controller import Controller
-from finis._loop.loop import Key
+from finis._loop.key import Key
 from finis._run.serve import Runnable
 from finis.names import HOLD_FINALIZER, OWNER_LABEL
 from finis.testing._operator import Operator, Passed, call_either

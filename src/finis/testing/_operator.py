@@ -20,7 +20,8 @@ from finis._controller.reasons import reason_for
 from finis._controller.rules.conditions import reason_of
 from finis._kube.transport import Transport
 from finis._loop.context import LoopContext
-from finis._loop.loop import Key, Loop
+from finis._loop.key import Key
+from finis._loop.loop import Loop
 from finis._run.serve import Runnable, loops_of, serve
 from finis.testing._requests import Request
 from finis.testing._running import once_entered

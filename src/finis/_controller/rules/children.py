@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -15,6 +16,9 @@ from finis._base.errors import InputError
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis.names import CONTROLLER_LABEL, DIGEST_ANNOTATION, OWNER_ANNOTATION, OWNER_LABEL
+
+# What a label's value and the last part of an annotation's key may both be.
+NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 
 Manifest = dict[str, Any]
 FieldPath = tuple[str | int, ...]

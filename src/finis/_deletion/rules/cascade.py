@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from typing import Literal, TypeAlias
 
-from finis._base.builtin import FOREGROUND, ORPHAN, is_builtin_finalizer
+from finis._base.builtin import FOREGROUND, ORPHAN, foreign_finalizers
 from finis._base.groups import is_custom
 from finis._base.objects import Object
 
 Cascade: TypeAlias = Literal["auto", "foreground", "background", "orphan"]
-
-
-def foreign_finalizers(obj: Object) -> list[str]:
-    """The finalizers that some controller other than Kubernetes' own has to release."""
-    return [name for name in obj.finalizers if not is_builtin_finalizer(name)]
 
 
 def propagation(obj: Object, cascade: Cascade) -> str:

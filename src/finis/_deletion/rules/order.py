@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 
 from finis import kinds
+from finis._base.builtin import foreign_finalizers
 from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._base.objects import Object
-from finis._deletion.rules.cascade import foreign_finalizers
 
 
 class _Stage(IntEnum):

@@ -69,7 +69,7 @@ def refusals(
     if not tested:
         name = inquiry.evidence.versions(obj.kind)[0].name
         why = "you may not make this write" if is_forbidden(failure) else failure
-        inquiry.overlook([Unseen(name, f"no dry run of {operation} tested its webhooks: {why}")])
+        inquiry.note_unseen([Unseen(name, f"no dry run of {operation} tested its webhooks: {why}")])
         failure = _reported(inquiry, obj, gates)
     found = {}
     if match := _REFUSAL.search(failure):

@@ -203,7 +203,7 @@ def instances(inquiry: Inquiry, crd: Object) -> tuple[Sequence[Object], Step]:
     kind: Kind = versions[0].kind
     question = Listing(kind, metadata_only=True)
     answer = conversion.read(inquiry, question)
-    inquiry.overlook(answer.unseen)
+    inquiry.note_unseen(answer.unseen)
     if conversion.is_conversion_failure(answer.failure):
         return (), conversion.blocked(inquiry, kind, answer.failure)
     return answer.objects, conversion.failing(inquiry, question)

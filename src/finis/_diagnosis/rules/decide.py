@@ -43,7 +43,7 @@ def _diagnose(inquiry: Inquiry, target: Object | Ref) -> Diagnosis:
         return _found(inquiry, answer.one) if target.uid in (None, answer.one.uid) else absent
     if not answer.unseen:
         return absent
-    inquiry.overlook(answer.unseen)
+    inquiry.note_unseen(answer.unseen)
     if conversion.is_conversion_failure(answer.failure):
         return _unread(inquiry, target, conversion.blocked(inquiry, kind, answer.failure))
     if kind == kinds.Namespace:

@@ -137,10 +137,12 @@ def _traces(
     if (held or ready) if name else (held and len(held) == len(leases)):
         state = "alive"
     elif name and lapsed and saw_leases and saw_workloads:
-        doubts = _successors(inquiry, all_leases, domain)
-        doubts += _doubts(inquiry, name, leases, [w for w in all_workloads if w not in workloads])
-        evidence += doubts
-        if not doubts and all(_is_doomed(inquiry, workload) for workload in workloads):
+        signs_of_life = _successors(inquiry, all_leases, domain)
+        signs_of_life += _signs_of_life(
+            inquiry, name, leases, [w for w in all_workloads if w not in workloads]
+        )
+        evidence += signs_of_life
+        if not signs_of_life and all(_is_doomed(inquiry, workload) for workload in workloads):
             state = "gone"
             evidence[1] += "; its holder's Pod does not exist" * _is_pod(leases[0], name)
     usable = [w for w in workloads if not _is_doomed(inquiry, w)]
@@ -156,7 +158,9 @@ def _successors(inquiry: Inquiry, leases: list[Object], domain: str) -> list[str
     return [f"similar: Lease {_lease_text(lease, inquiry.now)}" for lease in held[:_SHOWN]]
 
 
-def _doubts(inquiry: Inquiry, name: str, leases: list[_Lease], others: list[Object]) -> list[str]:
+def _signs_of_life(
+    inquiry: Inquiry, name: str, leases: list[_Lease], others: list[Object]
+) -> list[str]:
     """Why a controller whose Leases have lapsed may yet come back."""
     if alike := [workload for workload in others if _resembles(workload, name)]:
         return [f"similar: {workload} may be this controller" for workload in alike[:_SHOWN]]

@@ -37,7 +37,7 @@ def survey(evidence: Evidence, scope: Scope) -> tuple[list[Diagnosis], list[Unse
 def _overdue(inquiry: Inquiry, scope: Scope) -> list[Object]:
     answers = _read(inquiry, scope.resources, scope.namespace)
     unseen = [entry for answer in answers for entry in answer.unseen]
-    inquiry.overlook(unseen)
+    inquiry.note_unseen(unseen)
     if scope.namespace is None and any(" is forbidden: " in entry.reason for entry in unseen):
         answers += _read(inquiry, scope.resources, scope.home)
     found = {

@@ -51,6 +51,7 @@ def _crd(kind: finis.Kind, scope: str, schema: Json, *short_names: str) -> Json:
 
 
 def _schema(shape: type) -> Json:
+    # Not `finis manifests`' generator: it adds defaults and `nullable`, which hooks would see.
     (root,), definitions = msgspec.json.schema_components([shape], ref_template="{name}")
 
     def structural(node: Json) -> Json:

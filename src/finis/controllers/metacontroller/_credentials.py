@@ -45,7 +45,7 @@ class Credentials:
         self._read_at = 0.0
         self._lifetime = _FRESH_SECONDS
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         """A call failed, perhaps because these were rotated."""
         self._lifetime = _FRESH_SECONDS_AFTER_FAILURE
 

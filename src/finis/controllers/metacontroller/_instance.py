@@ -12,7 +12,7 @@ import finis
 from finis.controllers.metacontroller._definition import Definition
 from finis.controllers.metacontroller._events import Recorder
 from finis.controllers.metacontroller._ownership import DECORATOR_ANNOTATION
-from finis.controllers.metacontroller._pass import Memory, Pass, Shared
+from finis.controllers.metacontroller._pass import Memory, ParentPass, Shared
 from finis.controllers.metacontroller._related import Related
 from finis.controllers.metacontroller._rollout import ChildId
 from finis.controllers.metacontroller._settings import COMPONENT, Settings
@@ -98,7 +98,7 @@ class Instance:
         memory = self._memories.setdefault(key, Memory(parent.uid))
         if memory.resync_at <= time.monotonic():
             memory.resync_at = math.inf
-        work = Pass(self._shared, parent, memory)
+        work = ParentPass(self._shared, parent, memory)
         errors: list[Exception] = []
         try:
             await work.run()
@@ -133,7 +133,7 @@ class Instance:
             parent = waiting[0]
             # So that whatever the calls leave behind is forgotten with the parent.
             memory = self._memories.setdefault(key, Memory(parent.uid))
-            if not await Pass(self._shared, parent, memory).finalize_vanished():
+            if not await ParentPass(self._shared, parent, memory).finalize_vanished():
                 raise finis.Error(f"{parent} is gone, and its finalize hook has yet to finish")
             waiting.pop(0)
         self._vanished.pop(key, None)

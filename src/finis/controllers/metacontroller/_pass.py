@@ -70,7 +70,7 @@ class Memory:
     races: int = 0
 
 
-class Pass:
+class ParentPass:
     def __init__(self, shared: Shared, parent: finis.Object, memory: Memory) -> None:
         self.outcome = Outcome()
         self._shared = shared

@@ -107,7 +107,7 @@ class Webhook:
                 said = f": {page!r}" if page else ""
                 raise HookFailed(f"{self._title} answered {response.status}{said}")
         except HookFailed:
-            self.credentials.doubt()
+            self.credentials.invalidate()
             raise
         try:
             return parse(body, shape, strict=self._strict)

@@ -16,7 +16,7 @@ _WORKERS = 8
 
 
 @dataclass
-class Pass:
+class ChildrenPass:
     """`parent` must have been read before this runs, or an orphaning could go unseen."""
 
     kube: finis.Client

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import finis
-from finis.controllers.release._children import Pass
+from finis.controllers.release._children import ChildrenPass
 from finis.controllers.release._rule import Release, named_parent, parents_of
 from finis.kinds import Event, Namespace
 
@@ -81,7 +81,7 @@ class _Parents:
         # A foreground deletion still waits for a child that was made after the parent was let go.
         if not (parent and {release.parent_finalizer, "foregroundDeletion"} & {*parent.finalizers}):
             return None
-        children = Pass(kube, release, parent)
+        children = ChildrenPass(kube, release, parent)
         await children.run()
         await self._report(parent, children.failures, kube)
         if not children.clean:

@@ -1,0 +1,69 @@
+"""All that `finis manifests` prints, as documents and warnings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from finis._base.groups import is_custom
+from finis._loop.loop import Loop
+from finis._manifests.install import Install, crds_of, defined_kinds
+from finis._run.addresses import as_name
+from finis._run.serve import Runnable, loops_of
+
+Documents = list[dict[str, Any]]
+
+
+class Program(NamedTuple):
+    """What is to be installed. `image_variables` are set to its own image."""
+
+    name: str
+    loops: list[Loop]
+    crds: Documents
+    arguments: list[str]
+    image_variables: tuple[str, ...] = ()
+    warnings: Sequence[str] = ()
+
+
+def program_of(
+    controllers: Sequence[Runnable],
+    arguments: list[str],
+    *,
+    with_crds: bool,
+    image_variables: tuple[str, ...] = (),
+) -> Program:
+    loops = loops_of(controllers)
+    own = [kind for each in controllers for kind in loops_of([each])[0].kinds]
+    defined = defined_kinds(loops, own) if with_crds else []
+    warnings = [
+        f"{kind} has no spec= type, so its CRD is taken to be installed already"
+        for kind in dict.fromkeys(own if with_crds else ())
+        if is_custom(kind) and kind not in defined
+    ]
+    name = as_name(controllers[0].name)
+    return Program(name, loops, crds_of(defined), arguments, image_variables, warnings)
+
+
+def build(
+    program: Program,
+    *,
+    name: str,
+    image: str | None,
+    namespace: str,
+    new_namespace: bool,
+    namespaced: bool,
+    shards: int | None,
+) -> tuple[Documents, list[str]]:
+    """The CRDs, RBAC and workload, and what to warn of."""
+    warnings = []
+    if image is None:
+        image = f"{name}:dev"
+        warnings.append(f"the image is {image}; --image names the real one")
+    variables = dict.fromkeys(program.image_variables, image)
+    install = Install(name, namespace, image, program.arguments, variables, namespaced, shards)
+    roles = list(install.rbac(program.loops))
+    if any("*" in rule.get("resources", ()) for r in roles for rule in r.get("rules", ())):
+        warnings.append("the role covers every resource, Secrets included; narrow it if you can")
+    # Never a namespace of the user's: deleting these manifests would delete it.
+    home = [install.namespace_object()] if new_namespace else []
+    return [*program.crds, *home, *roles, *install.workload()], warnings
