@@ -10,6 +10,7 @@ from finis._base import metrics
 from finis.kinds import ConfigMap, Namespace, Secret
 from finis.names import CHILDREN_FINALIZER, CONTROLLER_LABEL, OWNER_LABEL
 from tests.controller.rig import FINALIZER, Plain, Strict, Widget, config_map, controller
+from tests.loop.serving import counted
 from tests.support import new_namespace, until
 
 
@@ -82,7 +83,7 @@ async def test_guarantee_1_a_delete_that_overtakes_the_finalizer_is_cleaned_up(r
 
 async def test_guarantee_1_an_object_missing_from_a_relist_is_not_cleaned_up(rig, caplog):
     outside = Outside()
-    leaks = metrics.LEAKS.values["test", FINALIZER]
+    leaks = counted(metrics.LEAKS, "test", FINALIZER)
     async with rig.running(outside.controller()):
         widget = await rig.held(await rig.make())
         await rig.settled()
@@ -92,7 +93,7 @@ async def test_guarantee_1_an_object_missing_from_a_relist_is_not_cleaned_up(rig
             await until(lambda: "possible leak" in caplog.text)
         await rig.settled()
     assert not outside.removed
-    assert metrics.LEAKS.values["test", FINALIZER] == leaks + 1
+    assert counted(metrics.LEAKS, "test", FINALIZER) == leaks + 1
 
 
 async def cancelled():
@@ -126,12 +127,12 @@ async def test_guarantee_2_only_done_lets_go(rig, ending, reason, text):
     async def cleanup(obj, ctx):
         return finis.DONE if mended else await ending()
 
-    timeouts = metrics.TIMEOUTS.values["test",]
+    timeouts = counted(metrics.TIMEOUTS, "test")
     async with rig.running(controller(None, cleanup, timeout=0.5)):
         widget = await rig.held(await rig.make())
         await rig.kube.delete(widget)
         assert (await rig.says(widget, reason, text)).finalizers == (FINALIZER,)
-        assert (metrics.TIMEOUTS.values["test",] > timeouts) == ("took longer" in text)
+        assert (counted(metrics.TIMEOUTS, "test") > timeouts) == ("took longer" in text)
         mended = True
         await rig.poke(widget)
         await rig.gone(widget)

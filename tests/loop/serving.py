@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import finis
+from finis._base import metrics
 
 
 @asynccontextmanager
@@ -20,3 +21,9 @@ async def serving(kube, *loops, **options):
 def config_map(name, data=None, **labels):
     metadata = {"name": name, "labels": labels}
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+
+
+def counted(count, *labels):
+    """A counter's value. The process counts only from the first call, so call it beforehand."""
+    named = dict(zip(count.labels, labels, strict=True))
+    return metrics.registry().get_sample_value(count.name, named) or 0

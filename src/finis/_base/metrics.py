@@ -1,46 +1,69 @@
-"""What the process counts, as plain numbers. Only a scrape turns them into Prometheus's types.
+"""The counters and histograms that finis serves. To add one, declare it here.
 
-That keeps a pass cheap, and keeps prometheus-client out of a process that serves no metrics.
-Everything here is called on the event loop.
+prometheus-client does the counting, from the first call of `registry`. Until then an update does
+nothing, so a process that serves no metrics never spends the 60 ms that the import takes.
 """
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from finis._base.objects import Object
+
+if TYPE_CHECKING:
+    import prometheus_client
 
 Labels = tuple[str, ...]
 
 _PASS_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 600)
 _LIFE_SECONDS = (0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 21600, 86400)
 
+_counts: list[Count] = []
+_histograms: list[Histogram] = []
+
 
 class Count:
+    metric: prometheus_client.Counter | None = None
+
     def __init__(self, name: str, about: str, *labels: str) -> None:
         self.name, self.about, self.labels = name, about, labels
-        self.values: Counter[Labels] = Counter()
+        _counts.append(self)
 
     def add(self, *labels: str, amount: int = 1) -> None:
-        self.values[labels] += amount
+        if self.metric:
+            self.metric.labels(*labels).inc(amount)
 
 
 class Histogram:
+    metric: prometheus_client.Histogram | None = None
+
     def __init__(self, name: str, about: str, bounds: Sequence[float], *labels: str) -> None:
         self.name, self.about, self.bounds, self.labels = name, about, bounds, labels
-        # For each series: a count for each bound, one for what lies above them all, and the sum.
-        self.values: dict[Labels, list[float]] = {}
+        _histograms.append(self)
 
     def observe(self, seconds: float, *labels: str) -> None:
-        series = self.values.get(labels)
-        if series is None:
-            series = self.values[labels] = [0] * (len(self.bounds) + 2)
-        series[bisect_left(self.bounds, seconds)] += 1
-        series[-1] += seconds
+        if self.metric:
+            self.metric.labels(*labels).observe(seconds)
+
+
+@cache
+def registry() -> prometheus_client.CollectorRegistry:
+    """Start counting. The registry is finis's own, since a host may use the same names in its."""
+    import prometheus_client
+
+    ours = prometheus_client.CollectorRegistry()
+    for count in _counts:
+        count.metric = prometheus_client.Counter(
+            count.name, count.about, count.labels, registry=ours
+        )
+    for timed in _histograms:
+        timed.metric = prometheus_client.Histogram(
+            timed.name, timed.about, timed.labels, buckets=timed.bounds, registry=ours
+        )
+    return ours
 
 
 # The names and labels of controller-runtime and client-go, so that their dashboards work.
@@ -60,6 +83,9 @@ QUEUE_TIME = Histogram(
     _PASS_SECONDS,
     "controller",
     "name",
+)
+WORK_TIME = Histogram(
+    "workqueue_work_duration_seconds", "Time a pass took.", _PASS_SECONDS, "controller", "name"
 )
 REQUESTS = Count(
     "rest_client_requests_total", "Requests to the API server.", "code", "host", "method"
@@ -88,9 +114,6 @@ STALLS = Count(
     "finis_event_loop_blocked_total", "Times that a handler blocked the event loop.", "controller"
 )
 
-COUNTS = (PASSES, ERRORS, TIMEOUTS, ADDS, RETRIES, REQUESTS, LEAKS, STALLS)
-HISTOGRAMS = (PASS_TIME, QUEUE_TIME, CLEANUP_TIME, READY_TIME)
-
 
 class Held(NamedTuple):
     """A controller's finalizers, and a way to read the objects that may hold them."""
@@ -111,6 +134,14 @@ def declare(controller: str) -> None:
         count.add(controller, amount=0)
     for count in (ADDS, RETRIES):
         count.add(controller, controller, amount=0)
+
+
+def passed(controller: str, result: str, seconds: float) -> None:
+    if PASSES.metric:
+        PASSES.add(controller, result)
+        # Dashboards ask for the time of a pass under both names.
+        PASS_TIME.observe(seconds, controller)
+        WORK_TIME.observe(seconds, controller, controller)
 
 
 def possible_leak(controller: str, finalizer: str) -> None:

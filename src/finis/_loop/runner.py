@@ -193,8 +193,7 @@ class Runner:
         finally:
             current_pass.reset(token)
             del self.passes[key]
-        metrics.PASSES.add(name, result)
-        metrics.PASS_TIME.observe(time.monotonic() - running.began, name)
+        metrics.passed(name, result, time.monotonic() - running.began)
         self._settle(running)
         if after is not None:
             metrics.RETRIES.add(name, name)

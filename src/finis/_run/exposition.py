@@ -6,12 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
-from itertools import accumulate
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from finis._base import metrics
 from finis._base.errors import Wait
@@ -21,14 +19,13 @@ from finis._loop.runtime import Runtime
 class Exposition(Collector):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        self._counted = metrics.registry()
 
     def collect(self) -> Iterable[Metric]:
-        for count in metrics.COUNTS:
-            family = CounterMetricFamily(count.name, count.about, labels=count.labels)
-            for labels, value in count.values.items():
-                family.add_metric(labels, value)
+        for family in self._counted.collect():
+            # controller-runtime has no such series, and they would double those of the counters.
+            family.samples = [s for s in family.samples if not s.name.endswith("_created")]
             yield family
-        yield from map(_histogram, metrics.HISTOGRAMS)
         yield from self._queues()
         yield from self._caches()
         yield from _terminating(self._runtime.api.transport.server_now())
@@ -73,13 +70,6 @@ class Exposition(Collector):
             "controller name",
             {(name, name): max(running, default=0) for name, running in ages.items()},
         )
-        # Dashboards ask for the time of a pass under this name too.
-        passes = metrics.PASS_TIME
-        work = metrics.Histogram(
-            "workqueue_work_duration_seconds", passes.about, passes.bounds, "controller", "name"
-        )
-        work.values = {name * 2: series for name, series in passes.values.items()}
-        yield _histogram(work)
 
     def _caches(self) -> Iterator[Metric]:
         sizes: Counter[metrics.Labels] = Counter()
@@ -124,12 +114,4 @@ def _gauge(name: str, about: str, labels: str, values: Mapping[metrics.Labels, f
     family = GaugeMetricFamily(name, about, labels=labels.split())
     for series, value in values.items():
         family.add_metric(series, value)
-    return family
-
-
-def _histogram(histogram: metrics.Histogram) -> Metric:
-    family = HistogramMetricFamily(histogram.name, histogram.about, labels=histogram.labels)
-    bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
-    for labels, (*counts, total) in histogram.values.items():
-        family.add_metric(labels, list(zip(bounds, accumulate(counts), strict=True)), total)
     return family
