@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from finis._base.errors import Error
-from finis._base.objects import Object
-from finis._diagnosis.result import Diagnosis
+
+if TYPE_CHECKING:  # `finis --help` comes through here.
+    from finis._base.objects import Object
+    from finis._diagnosis.result import Diagnosis
 
 
 class Stuck(Error):
