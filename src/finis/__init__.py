@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         Wait,
     )
     from finis._base.kind import Crd, Kind, optional
+    from finis._base.known_finalizers import known_finalizer
     from finis._base.objects import Change, Object, OwnerReference, Ref
     from finis._base.resource import Resource, Unseen
     from finis._base.selectors import Selector
@@ -93,6 +94,7 @@ __all__ = [
     "Watch",
     "connect",
     "is_builtin_finalizer",
+    "known_finalizer",
     "optional",
     "run",
     "serve",
@@ -106,6 +108,7 @@ _HOMES = {
         "Unauthorized Unreachable Wait"
     ),
     "_base.kind": "Crd Kind optional",
+    "_base.known_finalizers": "known_finalizer",
     "_base.objects": "Change Object OwnerReference Ref",
     "_base.resource": "Resource Unseen",
     "_base.selectors": "Selector",

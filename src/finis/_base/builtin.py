@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, NamedTuple
+
+from finis._base.known_finalizers import KUBERNETES, TABLE, known_finalizer
 
 if TYPE_CHECKING:
     from finis._base.objects import Object
@@ -30,40 +33,31 @@ class Builtin(NamedTuple):
     waits_for: str
 
 
-_MANAGER = "kube-controller-manager"
+_CONTROLLERS = {CRD_CLEANUP: "kube-apiserver", LOAD_BALANCER: "cloud-controller-manager"}
 BUILTIN = {
-    FOREGROUND: Builtin(None, _MANAGER, "dependents that set blockOwnerDeletion to go"),
-    ORPHAN: Builtin(None, _MANAGER, "the owner references of its dependents to be removed"),
-    NAMESPACE: Builtin("Namespace", _MANAGER, "everything in the namespace to go"),
-    CRD_CLEANUP: Builtin(
-        "CustomResourceDefinition", "kube-apiserver", "every object of that kind to go"
-    ),
-    CLAIM_PROTECTION: Builtin(
-        "PersistentVolumeClaim", _MANAGER, "every scheduled Pod that mounts the claim to go"
-    ),
-    VOLUME_PROTECTION: Builtin("PersistentVolume", _MANAGER, "the claim bound to it to go"),
-    CLASS_PROTECTION: Builtin(
-        "VolumeAttributesClass", _MANAGER, "every volume and claim to stop using the class"
-    ),
-    VOLUME_RECLAIM: Builtin("PersistentVolume", _MANAGER, "the storage behind it to be deleted"),
-    JOB_TRACKING: Builtin("Pod", _MANAGER, "the Pod to end and its Job to count it"),
-    DEVICE_PROTECTION: Builtin("ResourceClaim", _MANAGER, "every Pod that reserves it to end"),
-    LOAD_BALANCER: Builtin(
-        "Service", "cloud-controller-manager", "the cloud's load balancer to be deleted"
-    ),
-    SERVICE_CIDR: Builtin("ServiceCIDR", _MANAGER, "every Service address in its range to go"),
+    name: Builtin(
+        next(iter(row.kinds), None),
+        _CONTROLLERS.get(name, "kube-controller-manager"),
+        row.waits_for,
+    )
+    for row in TABLE
+    if row.product == KUBERNETES
+    for name in row.patterns
 }
+# The project keeps these domains for itself, but for the one that it gives to its subprojects.
+_RESERVED = re.compile(r"([a-z0-9.-]+\.)?(?<!sigs\.)(k8s|kubernetes)\.io/.+")
 
 
 def is_builtin_finalizer(finalizer: str) -> bool:
-    """Whether Kubernetes itself sets and releases this finalizer.
+    """Whether this finalizer is Kubernetes' own, so that removing it by force is unsafe.
 
-    Names decide, not domains: add-ons such as CSI sidecars use `kubernetes.io` too, and can be
-    uninstalled like any operator.
+    One under `k8s.io` or `kubernetes.io` that finis does not know counts, since a newer Kubernetes
+    may have added it. Those of well-known add-ons there, such as CSI's sidecars, do not.
     """
-    return finalizer in BUILTIN
+    known = known_finalizer(finalizer)
+    return known.product == KUBERNETES if known else bool(_RESERVED.fullmatch(finalizer))
 
 
 def foreign_finalizers(obj: Object) -> list[str]:
-    """The finalizers that some controller other than Kubernetes' own has to release."""
-    return [name for name in obj.finalizers if not is_builtin_finalizer(name)]
+    """The finalizers that may need some controller other than Kubernetes' own."""
+    return [name for name in obj.finalizers if name not in BUILTIN]

@@ -10,7 +10,7 @@ from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final, Generic
 
-from finis._base.builtin import is_builtin_finalizer
+from finis._base.builtin import BUILTIN
 from finis._base.errors import InputError
 from finis._base.kind import Kind, Spec
 from finis._base.objects import Object, view
@@ -48,7 +48,7 @@ class Finalizer(Generic[Spec]):
     needed: Callable[[Object[Spec]], bool] | None = None
 
     def __post_init__(self) -> None:
-        if not _QUALIFIED.fullmatch(self.name) or is_builtin_finalizer(self.name):
+        if not _QUALIFIED.fullmatch(self.name) or self.name in BUILTIN:
             raise InputError(
                 f"{self.name!r} is no name for a finalizer: use a domain of yours, a slash and up "
                 "to 63 characters, such as example.com/storage"
@@ -111,7 +111,7 @@ class Controller(Generic[Spec]):
         names = self._finalizer_names
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"{self.name}: the finalizer {twice} is named twice")
-        if builtin := next(filter(is_builtin_finalizer, self.replaces), None):
+        if builtin := next((name for name in self.replaces if name in BUILTIN), None):
             raise InputError(f"{self.name}: {builtin} is Kubernetes' own, and cannot be replaced")
         if not callable(self.when):
             Selector(self.when)
