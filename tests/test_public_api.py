@@ -53,6 +53,11 @@ NAMES = {
     "RUNS_ANNOTATION": "finis.dev/controllers",
     "METACONTROLLER_HOLD": "finis.dev/metacontroller",
     "METACONTROLLER_NAMESPACE_HOLD": "metacontroller.finis.dev/",
+    "PROTECT_POLICY": "finis-protect",
+    "PROTECTIONS_ANNOTATION": "finis.dev/protections",
+    "GUARDED_ANNOTATION": "finis.dev/guarded",
+    "REFUSALS_ANNOTATION": "finis.dev/refusals",
+    "BINDINGS_ANNOTATION": "finis.dev/bindings",
 }
 
 

@@ -44,3 +44,15 @@ RUNS_ANNOTATION = f"{PREFIX}/controllers"
 # annotation beside it that lists their types. The second ends in the namespace given with `-n`.
 METACONTROLLER_HOLD = f"{PREFIX}/metacontroller"
 METACONTROLLER_NAMESPACE_HOLD = f"metacontroller.{PREFIX}/"
+
+# The ValidatingAdmissionPolicy of `finis protect`. Its bindings add `-0`, `-1` and so on.
+PROTECT_POLICY = "finis-protect"
+# Annotation on such a binding: its protections, as a JSON list of {"object", "type", "reason",
+# "guards"}. An object there is [apiVersion, kind, namespace, name, uid].
+PROTECTIONS_ANNOTATION = f"{PREFIX}/protections"
+# Annotations beside it, made from it for the policy to read: `group/kind/namespace/name/` of each
+# object whose deletion is refused, one to a line; and the same with the message after it.
+GUARDED_ANNOTATION = f"{PREFIX}/guarded"
+REFUSALS_ANNOTATION = f"{PREFIX}/refusals"
+# Annotation on the policy: the names of its bindings with their UIDs, as a JSON object.
+BINDINGS_ANNOTATION = f"{PREFIX}/bindings"

@@ -26,6 +26,7 @@ _WORKLOAD = {
     },
     "status": {**_STATUS, **_keys("readyReplicas numberReady desiredNumberScheduled")},
 }
+_ANNOTATED = {"spec": None, "metadata": {**_METADATA, "annotations": None}}
 _WEBHOOKS = {
     "webhooks": {
         **_keys("name rules failurePolicy matchPolicy matchConditions"),
@@ -39,12 +40,12 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
         **_keys("lastTimestamp eventTime series"),
         "involvedObject": _keys("uid"),
     },
-    ("", "Namespace"): {"spec": None, "metadata": {**_METADATA, "annotations": None}},
+    ("", "Namespace"): _ANNOTATED,
     ("", "PersistentVolume"): {
         "spec": _keys("claimRef persistentVolumeReclaimPolicy volumeAttributesClassName")
     },
     ("", "PersistentVolumeClaim"): {
-        "spec": _keys("volumeAttributesClassName"),
+        "spec": _keys("volumeName volumeAttributesClassName"),
         "status": {**_STATUS, **_keys("currentVolumeAttributesClassName modifyVolumeStatus")},
     },
     ("", "Pod"): {
@@ -60,9 +61,8 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
     ("admissionregistration.k8s.io", "MutatingAdmissionPolicy"): {
         "spec": _keys("matchConstraints")
     },
-    ("admissionregistration.k8s.io", "ValidatingAdmissionPolicy"): {
-        "spec": _keys("matchConstraints")
-    },
+    ("admissionregistration.k8s.io", "ValidatingAdmissionPolicy"): _ANNOTATED,
+    ("admissionregistration.k8s.io", "ValidatingAdmissionPolicyBinding"): _ANNOTATED,
     ("apiextensions.k8s.io", "CustomResourceDefinition"): {
         "spec": {
             **_keys("group names scope"),
