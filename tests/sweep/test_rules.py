@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import finis
+from finis._base.known_finalizers import TABLE
 from finis.controllers.sweep import Outcome, Sweep, _rule
-from finis.controllers.sweep._admiralty import finalizer_of
+from finis.controllers.sweep._admiralty import finalizer_of, finalizers_in_use
 from finis.controllers.sweep._batch import Batched
 from finis.controllers.sweep._journal import read
 from finis.controllers.sweep._outcome import work_through
@@ -146,3 +147,52 @@ async def test_only_a_silent_server_ends_the_work_early(error, tries):
 
     await work_through(range(100), change, outcome, None)
     assert (len(tried), len(outcome.failed)) == (tries, 100)
+
+
+@pytest.mark.parametrize(
+    ("namespace", "name", "in_0_14"),
+    [
+        ("shop", "east", "admiralty-shop-east"),
+        (None, "east", "admiralty-east"),
+        ("shop", "us-east", "admiralty-shop-us-east-42fd85748b"),
+        (None, "us-east", "admiralty-us-east-0d5a6e86f1"),
+    ],
+)
+def test_names_of_admiralty_before_0_15_count_as_in_use(namespace, name, in_0_14):
+    names = {each.partition("/")[2] for each in finalizers_in_use(namespace, name)}
+    assert {in_0_14, "multiclusterForegroundDeletion"} < names
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("kubernetes.io/pvc-protection", True),
+        ("dra.k8s.io/delete-protection", True),
+        ("scheduling.k8s.io/podgroup-protection", True),
+        ("kubernetes.io/not-invented-yet", True),
+        ("lifecycle.node.k8s.io/not-invented-yet", True),
+        ("snapshot.storage.kubernetes.io/pvc-as-source-protection", False),
+        ("groupsnapshot.storage.kubernetes.io/volumegroupsnapshot-bound-protection", False),
+        ("external-provisioner.volume.kubernetes.io/finalizer", False),
+        ("gateway-exists-finalizer.gateway.networking.k8s.io", False),
+        ("kueue.x-k8s.io/managed", False),
+        ("hnc.sigs.k8s.io/x", False),
+        ("k8s.io.example.com/x", False),
+    ],
+)
+def test_what_is_kubernetes_own(name, own):
+    assert finis.is_builtin_finalizer(name) is own
+
+
+def test_no_row_of_the_table_is_hidden_by_an_earlier_one():
+    for row in TABLE:
+        for pattern in row.patterns:
+            for kind in row.kinds or ["Other"]:
+                assert finis.known_finalizer(pattern.replace("*", ""), kind) is row
+
+
+def test_a_huge_file_is_no_journal(journal):
+    with journal.open("wb") as file:
+        file.truncate(2 << 30)
+    with pytest.raises(finis.InputError, match="line 1 is not from a journal"):
+        read(journal)

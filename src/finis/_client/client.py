@@ -35,6 +35,8 @@ class Client:
         self._api = api
         self._events = Events(api)
         self.namespace = namespace
+        #: The API server's address.
+        self.server = api.transport.server
 
     async def resource(self, kind: Kind | str, *, writing: bool = False) -> Resource:
         """How the cluster serves a `Kind`, or a TYPE as kubectl takes it. Raises `NotServed`.

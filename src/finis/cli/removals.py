@@ -6,11 +6,13 @@ import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import click
 
-from finis._base.objects import Ref
+from finis._base.errors import Refused
+from finis._base.objects import Object, Ref
 from finis._base.text import count
 from finis._client.client import Client
 from finis._retire.unseen import is_blind
@@ -26,9 +28,14 @@ async def review(
     kube: Client, plan: Plan, *, dry_run: bool, yes: bool, as_json: bool, journal: str | None
 ) -> None:
     """Show the plan, ask, carry it out and report. Exits with 1 if any of it failed."""
+    if plan.refusal and not dry_run:
+        # The refusal says the same, and what to do about it.
+        plan = replace(plan, warnings=[w for w in plan.warnings if w not in plan.refusal])
     show_plan(plan, as_json=as_json, whole=dry_run)
     if dry_run or not plan.removals:
         outcome = as_planned(plan)
+    elif plan.refusal:
+        raise Refused(plan.refusal)
     else:
         output.confirm("Remove them?", yes=yes)
         with Progress(len(plan.removals)).shown() as progress:
@@ -76,11 +83,23 @@ def show_plan(plan: Plan, *, as_json: bool, whole: bool, alone: bool = True) -> 
             (f"For {count(lost, 'object')} this cannot be undone", "bold"),
             ": what the finalizer would have cleaned up stays behind.",
         )
+    for (name, leak), objects in _leaks(plan).items():
+        when = "" if any(obj.uid in final for obj in objects) else ", on a later delete"
+        line("Without ", (name, "bold"), f"{when}: {leak}.")
     if alone and not plan.removals:
         line("Nothing to remove: no object that was looked at holds such a finalizer.")
     output.warn_unseen(plan.unseen)
     for warning in plan.warnings:
         output.warn(warning)
+
+
+def _leaks(plan: Plan) -> dict[tuple[str, str], list[Object]]:
+    """The objects that share each well-known finalizer, and what abandoning it leaves behind."""
+    leaks: dict[tuple[str, str], list[Object]] = {}
+    for removal in plan.removals:
+        for leak in removal.leaks.items():
+            leaks.setdefault(leak, []).append(removal.object)
+    return leaks
 
 
 def listing(rows: Sequence[Sequence[Part]], *, whole: bool) -> Iterator[Sequence[Part]]:
@@ -109,6 +128,11 @@ def to_json(outcome: Outcome, plan: Plan | None = None) -> dict[str, Any]:
         "failed": [
             {"object": ref.to_json(), "reason": outcome.failed[ref]}
             for ref in _ordered(outcome.failed)
+        ],
+        "unknown": [ref.to_json() for ref in _ordered(outcome.unknown)],
+        "leaks": [
+            {"finalizer": name, "detail": leak, "objects": [obj.ref.to_json() for obj in objects]}
+            for (name, leak), objects in (_leaks(plan) if plan else {}).items()
         ],
         "unseen": [entry.to_json() for entry in plan.unseen] if plan else [],
         "warnings": [*(plan.warnings if plan else ()), *outcome.warnings],
@@ -153,19 +177,27 @@ def settled(outcome: Outcome) -> int:
     return len(outcome.changed) + len(outcome.failed) + len(outcome.unchanged)
 
 
+def failures(outcome: Outcome) -> str:
+    """The end of a summary."""
+    unknown = len(outcome.unknown)
+    failed = len(outcome.failed) - unknown
+    return f"; {failed:,} failed" * bool(failed) + (
+        f"; {unknown:,} got no answer, and may have changed" * bool(unknown)
+    )
+
+
 def show_outcome(kube: Client, plan: Plan, outcome: Outcome) -> None:
     show_failures(outcome.failed)
     removed = count(sum(map(len, outcome.changed.values())), "finalizer")
     summary = f"Removed {removed} from {count(len(outcome.changed), 'object')}"
     if outcome.unchanged:
         summary += f"; {len(outcome.unchanged):,} had nothing stale any more"
-    if outcome.failed:
-        summary += f"; {len(outcome.failed):,} failed"
-    output.say(f"{summary}.")
-    if any(ref.uid not in plan.irreversible for ref in outcome.changed):
+    output.say(f"{summary}{failures(outcome)}.")
+    touched = [*outcome.changed, *outcome.unknown]
+    if any(ref.uid not in plan.irreversible for ref in touched):
         command = ["finis", "restore", str(outcome.journal), *kube._api.flags]
         output.say("To undo: ", (shlex.join(command), "bold"))
-    elif outcome.changed:
+    elif outcome.journal:
         output.say(f"The objects as they were are in {outcome.journal}")
 
 

@@ -52,7 +52,7 @@ def command(journal: str, dry_run: bool, yes: bool, as_json: bool, connection: C
             with removals.Progress(removals.settled(outcome)).shown() as progress:
                 outcome = await restore(kube, journal, progress=progress)
             removals.show_failures({r: why for r, why in outcome.failed.items() if r not in known})
-            failed = f"; {len(outcome.failed):,} failed" * bool(outcome.failed)
+            failed = removals.failures(outcome)
             line(f"Restored {count(len(outcome.changed), 'object')}{failed}.")
         if as_json:
             output.print_json(removals.to_json(outcome))

@@ -51,7 +51,8 @@ journal_option = click.option(
 @click.option(
     "--unsafe",
     is_flag=True,
-    help="Allow Kubernetes' own finalizers, and a preset that finds nothing to keep.",
+    help="Allow Kubernetes' own finalizers, cutting short a live controller's cleanup, and a "
+    "preset that finds nothing to keep.",
 )
 @journal_option
 @click.option("--watch", is_flag=True, help="Keep sweeping, as a controller.")

@@ -14,18 +14,21 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 import finis
 from finis.controllers.sweep._batch import Batched
+from finis.controllers.sweep._cluster import Cluster
 
 Location: TypeAlias = str | os.PathLike[str]
 
 VERSION = 1
 _FORMAT = "finis-journal"
 _START = f'{{"format":"{_FORMAT}"'
+# A line holds one object, and the API server takes none over 3 MiB.
+_LONGEST_LINE = 32 << 20
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 
 
@@ -45,12 +48,21 @@ class _Ref(msgspec.Struct, rename="camel"):
 class _Entry(msgspec.Struct):
     object: _Ref
     finalizers: list[str]
+    cluster: Cluster | None = None
+
+
+class Taken(NamedTuple):
+    """The finalizers taken from one object. The first release recorded no `cluster`."""
+
+    finalizers: list[str]
+    cluster: Cluster | None
 
 
 class Journal(AbstractContextManager["Journal"]):
     """Appends to `path`, or to a new file under $XDG_STATE_HOME/finis."""
 
-    def __init__(self, path: Location | None) -> None:
+    def __init__(self, path: Location | None, cluster: Cluster) -> None:
+        self._cluster = cluster
         self.path = _new_path() if path is None else Path(path).absolute()
         self._default = path is None
         self._sync = Batched(self._flush)
@@ -59,7 +71,8 @@ class Journal(AbstractContextManager["Journal"]):
         try:
             if path is None:
                 _make_directory(self.path.parent)
-            self._file = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+            flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+            self._file = os.open(self.path, flags, 0o600)
         except OSError as error:
             raise self._unwritable(error) from None
         try:
@@ -70,9 +83,10 @@ class Journal(AbstractContextManager["Journal"]):
 
     def __exit__(self, *_: object) -> None:
         # Or each restart of a watch would leave an empty file behind.
-        if self._default and not os.fstat(self._file).st_size:
-            self.path.unlink(missing_ok=True)
+        empty = not os.fstat(self._file).st_size
         os.close(self._file)
+        if self._default and empty:
+            self.path.unlink(missing_ok=True)
 
     async def record(self, obj: finis.Object, finalizers: Sequence[str]) -> None:
         """Return once the coming removal, and the object as it is, would survive a power cut."""
@@ -80,6 +94,7 @@ class Journal(AbstractContextManager["Journal"]):
             "format": _FORMAT,
             "version": VERSION,
             "time": datetime.now(UTC),
+            "cluster": self._cluster,
             "object": obj.ref.to_json(),
             "finalizers": finalizers,
             "before": _state(obj),
@@ -112,9 +127,10 @@ class Journal(AbstractContextManager["Journal"]):
                 raise finis.InputError(f"the journal {self.path} must be a regular file")
             if status.st_size:
                 read(self.path)  # Refuses another kind of file, and a newer format.
-            self._torn = status.st_size > 0 and os.pread(self._file, 1, status.st_size - 1) != b"\n"
+                os.lseek(self._file, -1, os.SEEK_END)
+                self._torn = os.read(self._file, 1) != b"\n"
             if status.st_mode & 0o077:
-                os.fchmod(self._file, 0o600)
+                self.path.chmod(0o600)
             _sync_directory(self.path.parent)
         except OSError as error:
             raise self._unwritable(error) from None
@@ -126,20 +142,23 @@ class Journal(AbstractContextManager["Journal"]):
         )
 
 
-def read(path: Location) -> tuple[dict[finis.Ref, list[str]], list[int]]:
+def read(path: Location) -> tuple[dict[finis.Ref, Taken], list[int]]:
     """The finalizers taken from each object, and the numbers of the lines that were cut short."""
-    removed: dict[finis.Ref, list[str]] = {}
+    removed: dict[finis.Ref, Taken] = {}
     torn: list[int] = []
     try:
         with Path(path).open(encoding="utf-8-sig", errors="replace") as lines:
-            for number, line in enumerate(lines, 1):
+            for number, line in enumerate(iter(lambda: lines.readline(_LONGEST_LINE), ""), 1):
+                if len(line) == _LONGEST_LINE:
+                    raise finis.InputError(
+                        f"{path}, line {number} is not from a journal of finis: it is over 32 MiB"
+                    )
                 # A power cut can leave zeros where the end of a file should be.
                 if not (line := line.strip(" \t\r\n\0")):
                     continue
                 if entry := _parse(line, f"{path}, line {number}"):
-                    names = removed.setdefault(
-                        finis.Ref(*msgspec.structs.astuple(entry.object)), []
-                    )
+                    ref = finis.Ref(*msgspec.structs.astuple(entry.object))
+                    names = removed.setdefault(ref, Taken([], entry.cluster)).finalizers
                     names += [name for name in entry.finalizers if name not in names]
                 else:
                     torn.append(number)
@@ -207,6 +226,8 @@ def _make_directory(directory: Path) -> None:
 
 def _sync_directory(directory: Path) -> None:
     """A new file's lines are only as durable as its name."""
+    if not hasattr(os, "O_DIRECTORY"):  # Windows cannot open one.
+        return
     handle = os.open(directory, os.O_RDONLY)
     try:
         os.fsync(handle)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,7 +18,8 @@ _WORKERS = 16
 class Outcome:
     """The finalizers that `changed` on each object, and why it `failed` for others.
 
-    `unchanged` objects needed nothing any more. `journal` is None if none was written or read.
+    `unchanged` objects needed nothing any more. `unknown` are those of `failed` whose write got
+    no answer, and so may have changed. `journal` is None if none was written or read.
     """
 
     changed: dict[finis.Ref, tuple[str, ...]] = field(default_factory=dict)
@@ -25,6 +27,23 @@ class Outcome:
     unchanged: list[finis.Ref] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     journal: Path | None = None
+    unknown: list[finis.Ref] = field(default_factory=list)
+
+
+class Unconfirmed(finis.Unreachable):
+    """A write was sent, and nothing says whether the server stored it."""
+
+
+@contextmanager
+def writing(obj: finis.Object) -> Iterator[None]:
+    """Tells a write that may have landed from one that the server refused."""
+    try:
+        yield
+    except (finis.Unreachable, finis.ApiError) as error:
+        # A 500 is a definite no, as from a dead webhook. Others come from time-outs and proxies.
+        if isinstance(error, finis.ApiError) and error.code <= 500:
+            raise
+        raise Unconfirmed(f"{obj} may have changed: {error}") from error
 
 
 async def work_through(
@@ -52,6 +71,8 @@ async def work_through(
             except finis.Error as error:
                 silences += isinstance(error, finis.Unreachable)
                 outcome.failed[ref] = str(error)
+                if isinstance(error, Unconfirmed):
+                    outcome.unknown.append(ref)
             if progress:
                 progress(outcome)
 

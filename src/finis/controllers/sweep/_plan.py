@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import finis
+from finis.controllers.sweep import _owners
+from finis.controllers.sweep._cluster import identify
 from finis.controllers.sweep._journal import Journal, Location, is_secret
 from finis.controllers.sweep._outcome import Outcome, work_through
 from finis.controllers.sweep._remover import Remover
 from finis.controllers.sweep._rule import Sweep, protection, read_in_use, spare, stale
-from finis.kinds import Namespace
 
 _Group: TypeAlias = tuple[finis.Kind, str | None]
 
-# How many objects of a kind are asked about each finalizer's owner.
+# How many live objects of a kind are asked about each finalizer's owner.
 _OWNER_SAMPLE = 3
 # One list replaces a GET for each object where it pays, and is small enough to hold and use up.
 _LIST_SIZES = range(16, 1001)
@@ -35,13 +36,22 @@ class Removal(NamedTuple):
         """Whether the object is being deleted, and nothing else holds it."""
         return bool(self.object.deleting) and set(self.object.finalizers) <= set(self.finalizers)
 
+    @property
+    def leaks(self) -> dict[str, str]:
+        """What abandoning each well-known finalizer leaves behind, by its name."""
+        known = {
+            name: finis.known_finalizer(name, self.object.kind.kind) for name in self.finalizers
+        }
+        return {name: row.leaks for name, row in known.items() if row}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """What `carry_out` would do. `cascades` are the dependents of the objects that vanish.
 
     `irreversible` has the UIDs of the removals that cannot be undone: their object is being
-    deleted, or is about to be, with its owner or its namespace.
+    deleted, or is about to be, with its owner or its namespace. `refusal` says why `carry_out`
+    would refuse it now: a controller whose cleanup is due is alive.
     """
 
     sweep: Sweep
@@ -50,6 +60,7 @@ class Plan:
     unseen: Sequence[finis.Unseen] = ()
     warnings: Sequence[str] = ()
     irreversible: frozenset[str] = frozenset()
+    refusal: str | None = None
     _scanned: Mapping[_Group, int] = field(default_factory=dict, repr=False)
 
 
@@ -88,20 +99,22 @@ async def plan(
     if reason := protection(sweep, (name for each in removals for name in each.finalizers)):
         raise finis.Refused(reason)
     cascades, hidden = await kube.dependents([each.object for each in removals if each.vanishes])
-    warnings = await _live_owners(kube, removals)
-    if "kubernetes" in sweep.finalizers:
-        warnings.append(
-            "a Namespace has `kubernetes` in its spec, where a sweep never removes it, since that "
-            "would strand the namespace's contents: `finis why` names what it waits for"
-        )
     unseen = sorted({entry.resource: entry for entry in (*hidden, *unseen)}.values())
     doomed = {obj.uid for obj in cascades}
-    ending = await _terminating(kube, {obj.namespace for obj, _ in removals if not obj.deleting})
+    ending = await _owners.terminating(
+        kube, {obj.namespace for obj, _ in removals if not obj.deleting}
+    )
     irreversible = frozenset(
         obj.uid
         for obj, _ in removals
         if obj.deleting or obj.uid in doomed or obj.namespace in ending
     )
+    warnings, due = await _live_owners(kube, removals, irreversible)
+    if "kubernetes" in sweep.finalizers:
+        warnings.append(
+            "a Namespace has `kubernetes` in its spec, where a sweep never removes it, since that "
+            "would strand the namespace's contents: `finis why` names what it waits for"
+        )
     return Plan(
         sweep=sweep,
         removals=removals,
@@ -109,6 +122,7 @@ async def plan(
         unseen=unseen,
         warnings=warnings,
         irreversible=irreversible,
+        refusal=_owners.refusal(due) if due and not sweep.unsafe else None,
         _scanned=scanned,
     )
 
@@ -124,12 +138,20 @@ async def carry_out(
 
     `journal` is a file to append to; by default, a new one under $XDG_STATE_HOME/finis.
     `progress` is given the outcome so far, at the start and after each object.
+
+    Raises `Refused`, before any change, if that would cut short the cleanup of a controller that
+    is alive and the sweep is not `unsafe`.
     """
     outcome = Outcome()
     if not plan.removals:
         return outcome
+    if not plan.sweep.unsafe:
+        # Judged anew: a controller may have come back, or gone, while the plan waited for a yes.
+        final = [each for each in plan.removals if each.object.uid in plan.irreversible]
+        if due := (await _live_owners(kube, final, plan.irreversible))[1]:
+            raise finis.Refused(_owners.refusal(due))
     removals = {each.object.ref: each for each in plan.removals}
-    with Journal(journal) as opened:
+    with Journal(journal, await identify(kube)) as opened:
         outcome.journal = opened.path
         remover = Remover(kube, plan.sweep, opened)
         bodies = _Bodies(kube, plan)
@@ -179,43 +201,22 @@ class _Bodies:
         return self._listed.pop(obj.uid, None)
 
 
-async def _terminating(kube: finis.Client, namespaces: set[str | None]) -> set[str]:
-    """Those that are being deleted. Their Pods go first, so the rest can look live for long."""
-    names = [name for name in namespaces if name]
-    found = []
-    # Many users may not read Namespaces. `carry_out` still notices a deletion that has begun.
-    with suppress(finis.Forbidden, finis.NotFound):
-        if len(names) == 1:
-            found = [await kube.get(Namespace, names[0], metadata_only=True)]
-        elif names:
-            found = await kube.list(Namespace, metadata_only=True)
-    return {namespace.name for namespace in found if namespace.deleting}
-
-
-async def _live_owners(kube: finis.Client, removals: Sequence[Removal]) -> list[str]:
+async def _live_owners(
+    kube: finis.Client, removals: Sequence[Removal], irreversible: frozenset[str]
+) -> tuple[list[str], list[str]]:
+    """A text for each finalizer whose owner runs, and those of them whose cleanup is due."""
     asked: Counter[tuple[finis.Kind, str]] = Counter()
     pairs = []
     for obj, names in removals:
         for name in names:
             asked[obj.kind, name] += 1
-            if asked[obj.kind, name] <= _OWNER_SAMPLE:
+            # One finalizer can have an owner in each namespace, so no sample can allow a loss.
+            if obj.uid in irreversible or asked[obj.kind, name] <= _OWNER_SAMPLE:
                 pairs.append((obj, name))
-    owners = await kube.finalizer_owners(pairs) if pairs else []
-    alive = {
-        name: owner
-        for (_, name), owner in zip(pairs, owners, strict=True)
-        if owner.state == "alive"
-    }
-    return [
-        "\n".join(
-            (
-                f"{owner.manager or 'the controller'}, the owner of {name}, looks alive: "
-                "its cleanup would be skipped, and it may put the finalizer back",
-                *owner.evidence,
-            )
-        )
-        for name, owner in alive.items()
-    ]
+    signs = await _owners.alive(kube, pairs)
+    every = {name: text for (_, name), text in signs.items()}
+    due = {name: text for (uid, name), text in signs.items() if uid in irreversible}
+    return list(every.values()), list(due.values())
 
 
 def _order(obj: finis.Object) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import finis
 from finis.controllers.sweep._batch import Batched
 from finis.controllers.sweep._journal import Journal, is_secret
+from finis.controllers.sweep._outcome import writing
 from finis.controllers.sweep._rule import Sweep, read_in_use, spare, stale
 
 _ATTEMPTS = 10
@@ -50,13 +51,19 @@ class Remover:
             try:
                 # Only from the state that was checked: since then it may have left the selector,
                 # or begun to be deleted.
-                await self._kube.remove_finalizer(obj, *names, if_unchanged=True)
+                with writing(obj):
+                    stored = await self._kube.remove_finalizer(obj, *names, if_unchanged=True)
             except finis.Conflict:
                 if (fresh := await self.read(obj)) is None:
                     self.forget(obj)
                     return ()
                 obj = fresh
             else:
+                if back := [name for name in names if stored and name in stored.finalizers]:
+                    raise finis.Error(
+                        f"{obj} still has {', '.join(back)}: the server accepted the removal, but "
+                        "admission put it back; look for a mutating webhook or policy on this kind"
+                    )
                 self.forget(obj)
                 await self._kube.event(obj, "FinalizerSwept", f"Removed {', '.join(names)}")
                 return names

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import finis
+from finis.controllers.sweep._cluster import identify
 from finis.controllers.sweep._journal import Location, read
-from finis.controllers.sweep._outcome import Outcome, work_through
+from finis.controllers.sweep._outcome import Outcome, work_through, writing
 
 _GONE = "it is gone"
 _DELETING = "it is being deleted, and Kubernetes accepts no new finalizer then"
@@ -20,8 +21,19 @@ async def restore(
     dry_run: bool = False,
     progress: Callable[[Outcome], None] | None = None,
 ) -> Outcome:
-    """Append a journal's finalizers to the same UIDs. Objects that are deleting or gone fail."""
+    """Append a journal's finalizers to the same UIDs. Objects that are deleting or gone fail.
+
+    Raises `Refused` if the whole journal is from another cluster.
+    """
     removed, torn = read(journal)
+    here = await identify(kube)
+    clusters = {taken.cluster for taken in removed.values()}
+    others = sorted(each.server for each in clusters if each and each.is_not(here))
+    if others and len(others) == len(clusters):
+        raise finis.Refused(
+            f"{journal} is from another cluster, at {others[0]}, and this is the one at "
+            f"{here.server}: choose that one with --context"
+        )
     outcome = Outcome(journal=Path(journal).absolute())
     outcome.warnings += [
         f"{journal}, line {number} is cut short, as by a crash before its change, and is left out"
@@ -29,13 +41,25 @@ async def restore(
     ]
 
     async def change(ref: finis.Ref) -> Sequence[str]:
-        obj = await _current(kube, ref)
+        names, cluster = removed[ref]
+        try:
+            obj = await _current(kube, ref)
+        except finis.Unreachable:
+            raise
+        except finis.Error as error:
+            if cluster and cluster.may_not_be(here):
+                raise finis.Error(
+                    f"it was swept at {cluster.server}, which looks like another cluster; "
+                    f"at {here.server}, {error}"
+                ) from None
+            raise
         # An entry is written before its change, which a crash or a refusal may have prevented.
-        missing = [name for name in removed[ref] if name not in obj.finalizers]
+        missing = [name for name in names if name not in obj.finalizers]
         if missing and obj.deleting:
             raise finis.Error(_DELETING)
         if missing and not dry_run:
-            stored = await kube.add_finalizer(obj, *missing)
+            with writing(obj):
+                stored = await kube.add_finalizer(obj, *missing)
             if stored is None:
                 raise finis.Error(_GONE)
             if not set(missing) <= set(stored.finalizers):

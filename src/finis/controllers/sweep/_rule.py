@@ -19,7 +19,8 @@ class Sweep:
     asked again before each removal; `reads` are the kinds that it reads.
 
     `kinds` (by default every kind), `selector` and `terminating` limit the objects. `unsafe` allows
-    the removal of Kubernetes' own finalizers, and takes an empty `in_use` at its word.
+    the removal of Kubernetes' own finalizers, and of one whose controller is alive and has its
+    cleanup to run; it also takes an empty `in_use` at its word.
     """
 
     finalizers: Sequence[str] = ()
@@ -69,9 +70,11 @@ def protection(sweep: Sweep, names: Iterable[str]) -> str | None:
     own = sorted(filter(finis.is_builtin_finalizer, set(names)))
     if sweep.unsafe or not own:
         return None
+    known = filter(None, map(finis.known_finalizer, own))
+    leaks = "".join(f" ({row.leaks})" for row in known)
     return (
         f"Kubernetes itself releases {' and '.join(own)}, and removing that by force can lose "
-        "data: `finis why` says what it waits for; --unsafe removes it all the same"
+        f"data{leaks}: `finis why` says what it waits for; --unsafe removes it all the same"
     )
 
 

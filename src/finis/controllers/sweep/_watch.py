@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import finis
+from finis.controllers.sweep import _owners
+from finis.controllers.sweep._batch import Batched
+from finis.controllers.sweep._cluster import identify
 from finis.controllers.sweep._journal import Journal, Location
 from finis.controllers.sweep._remover import Remover
 from finis.controllers.sweep._rule import Sweep, protection, read_in_use, stale
@@ -38,7 +41,7 @@ def loop(
 
     @asynccontextmanager
     async def lifespan(ctx: finis.LoopContext) -> AsyncIterator[None]:
-        with nullcontext() if dry_run else Journal(journal) as opened:
+        with nullcontext() if dry_run else Journal(journal, await identify(ctx.kube)) as opened:
             if opened:
                 _log.info("%s: the journal is %s", name, opened.path)
             running[ctx] = _Running(sweep, ctx, Remover(ctx.kube, sweep, opened), dry_run)
@@ -84,6 +87,31 @@ class _Running:
     # Objects that hold a selected finalizer, and so want another look when that list shrinks.
     holders: dict[finis.Key, finis.Object] = field(default_factory=dict)
     crd_changed: bool = False
+    # Finding an owner reads much of the cluster, so the passes under way share one look.
+    asked: dict[finis.Key, list[_owners.Pair]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._live_owners = Batched(self._find_live_owners)
+
+    async def _find_live_owners(self) -> dict[tuple[str, str], str]:
+        pairs = [pair for pairs in self.asked.values() for pair in pairs]
+        kube = self.ctx.kube
+        ending = await _owners.terminating(kube, {o.namespace for o, _ in pairs if not o.deleting})
+        due = [(obj, name) for obj, name in pairs if obj.deleting or obj.namespace in ending]
+        return await _owners.alive(kube, due)
+
+    async def _awaited(
+        self, key: finis.Key, obj: finis.Object, names: Sequence[str]
+    ) -> dict[str, str]:
+        """The finalizers whose cleanup is due and whose owner runs, and what shows that."""
+        if self.sweep.unsafe:
+            return {}
+        self.asked[key] = [(obj, name) for name in names]
+        try:
+            signs = await self._live_owners()
+        finally:
+            del self.asked[key]
+        return {name: signs[obj.uid, name] for name in names if (obj.uid, name) in signs}
 
     def start(self) -> None:
         if self.sweep.in_use:
@@ -122,8 +150,12 @@ class _Running:
         self.holders[key] = obj
         if not names or not (whole := await self.remover.read(obj)):
             return
+        awaited = await self._awaited(key, whole, names)
+        names = tuple(name for name in names if name not in awaited)
+        # A deletion that begins now would make a cleanup due that was not asked about.
+        undoable = not (whole.deleting or self.sweep.unsafe)
         try:
-            removed = await self.remover.remove(whole, names)
+            removed = await self.remover.remove(whole, names, undoable=undoable)
         except finis.Refused as refusal:
             _log.warning("%s: %s", obj, refusal)
             return
@@ -132,6 +164,9 @@ class _Running:
             _log.info("%s: %s %s", obj, verb, ", ".join(removed))
         if not self.dry_run and removed == stale(self.sweep, obj):
             del self.holders[key]
+        if awaited:
+            _log.warning("%s: left to its controller: %s", obj, "; ".join(awaited.values()))
+            raise finis.Wait("its controller is alive", _CHORE_SECONDS)
 
     async def _follow_kinds(self) -> float:
         unsettled, self.crd_changed = self.crd_changed, False
@@ -171,4 +206,8 @@ def _rules(sweep: Sweep) -> list[dict[str, Any]]:
     if sweep.kinds is None:
         verbs = ["get", "list", "watch", "patch"]
         return [{"apiGroups": ["*"], "resources": ["*"], "verbs": verbs}, events]
-    return [*({"kind": kind, "verbs": ["get", "patch"]} for kind in sweep.kinds), events]
+    return [
+        *({"kind": kind, "verbs": ["get", "patch"]} for kind in sweep.kinds),
+        events,
+        *_owners.RULES,
+    ]

@@ -1,0 +1,62 @@
+"""Whether a removal would cut short the cleanup of a controller that is alive."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import finis
+from finis.kinds import Namespace
+
+Pair: TypeAlias = tuple[finis.Object, str]
+
+# What `finalizer_owners` reads. Without these a sweep in a Pod could not see a live owner.
+RULES: list[dict[str, Any]] = [
+    {"apiGroups": [group], "resources": resources.split(), "verbs": ["get", "list"]}
+    for group, resources in {
+        "": "namespaces pods events",
+        "apps": "deployments statefulsets daemonsets",
+        "coordination.k8s.io": "leases",
+        "rbac.authorization.k8s.io": "roles rolebindings clusterroles clusterrolebindings",
+    }.items()
+]
+
+
+async def alive(kube: finis.Client, pairs: Sequence[Pair]) -> dict[tuple[str, str], str]:
+    """What shows that the owner runs, by the object's UID and the finalizer."""
+    owners = await kube.finalizer_owners(pairs) if pairs else []
+    return {
+        (obj.uid, name): "\n".join(
+            (
+                f"{owner.manager or 'the controller'}, the owner of {name}, looks alive: "
+                "its cleanup would be skipped, and it may put the finalizer back",
+                *owner.evidence,
+            )
+        )
+        for (obj, name), owner in zip(pairs, owners, strict=True)
+        if owner.state == "alive"
+    }
+
+
+def refusal(signs: Iterable[str]) -> str:
+    return "\n".join(
+        (
+            *signs,
+            "Nothing was removed. `finis why` says what that controller waits for; "
+            "--unsafe cuts its cleanup short all the same",
+        )
+    )
+
+
+async def terminating(kube: finis.Client, namespaces: set[str | None]) -> set[str]:
+    """Those that are being deleted. Their Pods go first, so the rest can look live for long."""
+    names = [name for name in namespaces if name]
+    found = []
+    # Many users may not read Namespaces. `carry_out` still notices a deletion that has begun.
+    with suppress(finis.Forbidden, finis.NotFound):
+        if len(names) == 1:
+            found = [await kube.get(Namespace, names[0], metadata_only=True)]
+        elif names:
+            found = await kube.list(Namespace, metadata_only=True)
+    return {namespace.name for namespace in found if namespace.deleting}
