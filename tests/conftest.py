@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. CONTRIBUTING.md describes them."""
 
 import os
+import random
 import signal
 
 import pytest
@@ -32,7 +33,12 @@ LANES = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shuffle", metavar="SEED", help="run modules, and their tests, in any order")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "plane: needs a control plane, so `make quick` skips it")
     config.addinivalue_line("markers", "alone: breaks the cluster, which is healed afterwards")
     config.addinivalue_line("markers", "long: takes minutes, so `make chaos` runs it")
     # A background job inherits SIGINT as ignored, and would pass that on to what the tests start.
@@ -40,8 +46,16 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if seed := config.getoption("shuffle"):
+        # A module's tests stay together, or each would start the module's own plane again.
+        def place(name):
+            return random.Random(f"{seed} {name}").random()
+
+        items.sort(key=lambda item: (place(item.nodeid.partition("::")[0]), place(item.nodeid)))
     for item in items:
+        if {"finis_plane", "own_plane"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.plane)
         lane = next(
             (n for n, lane in enumerate(LANES) if item.path.parent.name in lane), len(LANES)
         )

@@ -9,7 +9,7 @@ import pytest
 
 import finis
 from finis.testing import ControlPlane, PlaneError
-from finis.testing._binaries import PROGRAMS, wanted_version
+from finis.testing._binaries import PROGRAMS, find_binaries, find_etcd, wanted_version
 from tests.support import (
     create,
     eventually,
@@ -224,3 +224,49 @@ def test_a_platform_without_a_build_is_told_what_to_do(tmp_path, monkeypatch):
     monkeypatch.delenv("FINIS_PLANE_BIN", raising=False)
     with pytest.raises(PlaneError, match=r"no build.*FINIS_PLANE_BIN.*--finis-kubeconfig"):
         ControlPlane().__enter__()
+
+
+def fake_etcd(folder, version):
+    folder.mkdir(exist_ok=True)
+    (folder / "etcd").write_text(f"#!/bin/sh\necho 'etcd Version: {version}'\n")
+    (folder / "etcd").chmod(0o755)
+
+
+def test_etcd_comes_from_path_where_conda_forge_has_none(tmp_path, monkeypatch):
+    import rattler
+
+    solve = rattler.solve
+
+    async def solve_without_etcd(channels, specs, **options):
+        return await solve([], [spec for spec in specs if "etcd" in spec], **options)
+
+    async def install(records, prefix, **options):
+        (prefix / "bin").mkdir(parents=True)
+        for name in set(PROGRAMS) - {"etcd"}:
+            (prefix / "bin" / name).touch(0o755)
+
+    monkeypatch.setattr(rattler, "solve", solve_without_etcd)
+    monkeypatch.setattr(rattler, "install", install)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.delenv("FINIS_PLANE_BIN", raising=False)
+    with pytest.raises(PlaneError, match=r"no etcd for this platform.*brew install etcd"):
+        find_binaries()
+    fake_etcd(tmp_path / "bin", "3.6.4")
+    assert find_etcd(find_binaries()) == (tmp_path / "bin/etcd", (3, 6, 4))
+    fake_etcd(tmp_path / "bin", "3.3.25")
+    with pytest.raises(PlaneError, match="too old"):
+        find_etcd(find_binaries())
+
+
+def test_without_fcntl_the_kit_imports_and_says_what_it_needs(tmp_path):
+    script = (
+        "import sys; sys.modules['fcntl'] = None; import finis.testing as kit;"
+        "[getattr(kit, name) for name in kit.__all__]; import finis.cli.demo_story;"
+        "sys.argv[1:] = ['plane', 'up', 'here']; from finis.cli import main; sys.exit(main())"
+    )
+    env = {**os.environ, "XDG_CACHE_HOME": str(tmp_path), "FINIS_PLANE_BIN": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=env, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, "needs Linux or macOS" in done.stderr) == (1, True), done.stderr

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-import fcntl
 import os
 import re
 import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from finis._base.errors import Error, InputError
 
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl")
 VERSIONS = ("1.29", "1.30", "1.31", "1.32", "1.33", "1.34")
+# The first with every flag that the plane passes.
+_OLDEST_ETCD = (3, 4, 11)
 
 EXTRA = "install finis with its `testing` extra (from a clone: pip install '.[testing]')"
-_WAYS_OUT = (
-    f"Set FINIS_PLANE_BIN to a folder that holds {', '.join(PROGRAMS)}; or use a cluster that "
-    "you have, with `pytest --finis-kubeconfig FILE` or `finis demo --kubeconfig FILE`"
+_OWN_CLUSTER = (
+    "A cluster that you have will also do: `pytest --finis-kubeconfig FILE`, "
+    "`finis demo --kubeconfig FILE`"
+)
+_WAYS_OUT = f"Set FINIS_PLANE_BIN to a folder that holds {', '.join(PROGRAMS)}. {_OWN_CLUSTER}"
+_GET_ETCD = (
+    "install etcd 3.4.11 or later, as with `brew install etcd` or `apt install etcd-server`, so that "
+    "`etcd` is on PATH"
 )
 
 
@@ -31,8 +39,35 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "finis"
 
 
+def take_lock(descriptor: int, *, wait: bool) -> bool:
+    """Lock a file until every process that has this descriptor has closed it, or has died."""
+    try:
+        import fcntl
+    except ImportError:
+        raise PlaneError(f"a local control plane needs Linux or macOS. {_OWN_CLUSTER}") from None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def find_etcd(folder: Path) -> tuple[Path, tuple[int, ...]]:
+    """The etcd beside the other programs or else on PATH, and its version."""
+    if not (found := _which(folder, "etcd")):
+        raise PlaneError(f"there is no etcd in {folder}: {_GET_ETCD}")
+    try:
+        said = subprocess.run([found, "--version"], env={}, capture_output=True, text=True).stdout
+    except OSError as error:
+        raise PlaneError(f"cannot run {found}: {error.strerror}") from error
+    match = re.search(r"Version: ([0-9]+)\.([0-9]+)\.([0-9]+)", said)
+    if not match or (version := tuple(map(int, match.groups()))) < _OLDEST_ETCD:
+        raise PlaneError(f"{found} is too old, or is not etcd: {_GET_ETCD}")
+    return Path(found), version
+
+
 def find_binaries(version: str | None = None) -> Path:
-    """Return a folder that holds all of `PROGRAMS`."""
+    """Return a folder that holds all of `PROGRAMS`, but for an etcd that is on PATH."""
     if given := os.environ.get("FINIS_PLANE_BIN"):
         folder = Path(given).expanduser().absolute()
         if missing := _missing(folder):
@@ -49,7 +84,7 @@ def find_binaries(version: str | None = None) -> Path:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with (folder.parent / "install.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            take_lock(lock.fileno(), wait=True)
             # Whoever held the lock may have installed the same version.
             if _missing(folder):
                 _install(version, folder)
@@ -76,7 +111,11 @@ def wanted_version(version: str | None) -> str | None:
 
 
 def _missing(folder: Path) -> list[str]:
-    return [name for name in PROGRAMS if not shutil.which(folder / name)]
+    return [name for name in PROGRAMS if not _which(folder, name)]
+
+
+def _which(folder: Path, name: str) -> str | None:
+    return shutil.which(folder / name) or (shutil.which(name) if name == "etcd" else None)
 
 
 def _install(version: str, folder: Path) -> None:
@@ -91,7 +130,8 @@ def _install(version: str, folder: Path) -> None:
         (work / "bin").mkdir()
         # The packages also hold a kubelet and more, which would double the size of the cache.
         for name in PROGRAMS:
-            (work / "prefix" / "bin" / name).resolve().rename(work / "bin" / name)
+            if (program := work / "prefix" / "bin" / name).exists():
+                program.resolve().rename(work / "bin" / name)
         shutil.rmtree(folder, ignore_errors=True)
         (work / "bin").rename(folder)
     finally:
@@ -105,23 +145,32 @@ async def _download(version: str, work: Path) -> None:
     except ImportError as error:
         raise PlaneError(f"the control plane needs py-rattler: {EXTRA}") from error
 
-    # etcd is pinned: the flags and the compaction call are tested against 3.4 alone.
-    specs = ["etcd 3.4.*", f"kubernetes-server {version}.*", f"kubernetes-client {version}.*"]
+    kubernetes = [f"kubernetes-server {version}.*", f"kubernetes-client {version}.*"]
     progress = sys.stderr.isatty()
     try:
-        records = await rattler.solve(
+        solve = partial(
+            rattler.solve,
             ["conda-forge"],
-            specs,
             gateway=rattler.Gateway(cache_dir=work / "index", show_progress=progress),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
+        try:
+            records = await solve([*kubernetes, "etcd >=3.4.11"])
+        except SolverError:
+            # conda-forge builds Kubernetes for more platforms than it builds etcd for.
+            records = await solve(kubernetes)
+            if not shutil.which("etcd"):
+                raise PlaneError(
+                    f"conda-forge has no etcd for this platform: {_GET_ETCD}"
+                ) from None
         await rattler.install(
             records, work / "prefix", cache_dir=work / "packages", show_progress=progress
         )
+    except PlaneError:
+        raise
     except SolverError as error:
         raise PlaneError(
-            f"conda-forge has no build of Kubernetes {version} with etcd 3.4 for this platform. "
-            f"{_WAYS_OUT}"
+            f"conda-forge has no build of Kubernetes {version} for this platform. {_WAYS_OUT}"
         ) from error
     except Exception as error:  # rattler's errors share no base class
         raise PlaneError(

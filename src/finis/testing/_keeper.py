@@ -7,7 +7,6 @@ lives, and stops when a file asks it to: no process ID is stored, so none can go
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -19,7 +18,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from finis._base.errors import Error, Refused
-from finis.testing._binaries import PlaneError, cache_folder, find_binaries, wanted_version
+from finis.testing._binaries import (
+    PlaneError,
+    cache_folder,
+    find_binaries,
+    take_lock,
+    wanted_version,
+)
 from finis.testing._plane import ControlPlane
 
 # The plane lives in a subfolder, so that `down` removes nothing but what `up` made.
@@ -107,12 +112,7 @@ def _locked(folder: Path, *, create: bool = False) -> Iterator[int | None]:
     except OSError as error:
         raise PlaneError(f"cannot keep a control plane in {folder}: {error.strerror}") from error
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = True
-        except BlockingIOError:
-            held = False
-        yield lock if held else None
+        yield lock if take_lock(lock, wait=False) else None
     finally:
         os.close(lock)
 

@@ -20,7 +20,7 @@ from urllib.parse import quote
 
 from finis._base.errors import ApiError
 from finis.testing import _servers
-from finis.testing._binaries import PlaneError, find_binaries, wanted_version
+from finis.testing._binaries import PlaneError, find_binaries, find_etcd, wanted_version
 from finis.testing._credentials import (
     client_certificate,
     inline,
@@ -90,13 +90,14 @@ class ControlPlane:
         if self._running:
             raise PlaneError(f"the control plane in {self.directory} is running already")
         binaries = find_binaries(self._version)
+        etcd, etcd_version = find_etcd(binaries)
         try:
             directory = self._make_directory()
             scratch = None if self._kept else directory
             self._group = self._stack.enter_context(ProcessGroup(scratch))
             port, etcd_port, peer_port = (self._reserve_port() for _ in range(3))
             self._write_files(directory, binaries, port, etcd_port)
-            self._spawn("etcd", _servers.etcd(etcd_port, peer_port))
+            self._spawn("etcd", _servers.etcd(etcd_port, peer_port, etcd_version), etcd)
             self._await("etcd", lambda: self._etcd.send("GET", "/health"))
             self._start_api_server()
             self._check_version()
@@ -295,16 +296,17 @@ class ControlPlane:
         path = self.directory / f"user-{secrets.token_hex(6)}.kubeconfig"
         return write_kubeconfig(path, self.server, self.ca_file.read_bytes(), user, namespace)
 
-    def _spawn(self, name: str, flags: Sequence[str]) -> None:
+    def _spawn(self, name: str, flags: Sequence[str], program: Path | None = None) -> None:
+        program = program or self.binaries / name
         try:
             self._running[name] = self._group.spawn(
-                [self.binaries / name, *flags],
+                [program, *flags],
                 self.directory / f"{name}.log",
                 env=_servers.ENVIRONMENT,
                 cwd=self.directory,
             )
         except OSError as error:
-            raise PlaneError(f"cannot run {self.binaries / name}: {error.strerror}") from error
+            raise PlaneError(f"cannot run {program}: {error.strerror}") from error
 
     def _kill(self, name: str) -> None:
         if name not in self._running:

@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from finis.testing._binaries import PlaneError
+
 
 class ProcessGroup:
     """Processes that die on `close`, or when this process ends, however it ends.
@@ -20,6 +22,8 @@ class ProcessGroup:
     """
 
     def __init__(self, scratch: Path | None = None) -> None:
+        if os.name != "posix":
+            raise PlaneError("the demo and the local control plane need Linux or macOS, or WSL")
         script = Path(__file__).with_name("_reaper.py")
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", script, str(os.getpid()), *([scratch] if scratch else [])],
@@ -54,7 +58,8 @@ class ProcessGroup:
     def close(self) -> None:
         # Until the reaper is waited for, its ID cannot pass to a stranger's group.
         if self._reaper.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
+            # macOS refuses to signal a group of which only zombies are left.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._reaper.pid, signal.SIGKILL)
             for process in self._members:
                 process.wait()

@@ -9,9 +9,6 @@ from __future__ import annotations
 ENVIRONMENT = {
     # Collect garbage less often: memory is cheaper than CPU here.
     "GOGC": "400",
-    # As variables, since an etcd from FINIS_PLANE_BIN that lacks them only warns.
-    "ETCD_UNSAFE_NO_FSYNC": "true",
-    "ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL": "5s",
 }
 
 AUDIT_POLICY = {
@@ -31,7 +28,7 @@ _AUDIT_FLAGS = (
 )
 
 
-def etcd(port: int, peer_port: int) -> list[str]:
+def etcd(port: int, peer_port: int, version: tuple[int, ...]) -> list[str]:
     client, peer = f"https://127.0.0.1:{port}", f"https://127.0.0.1:{peer_port}"
     # Loopback is open to every user of the machine, so etcd too asks for a certificate.
     tls = ["cert-file=server.crt", "key-file=server.key", "trusted-ca-file=ca.crt"]
@@ -45,6 +42,8 @@ def etcd(port: int, peer_port: int) -> list[str]:
         *(f"--{side}{flag}" for side in ("", "peer-") for flag in [*tls, "client-cert-auth"]),
         # A lone member still waits out one election.
         "--election-timeout=500",
+        "--unsafe-no-fsync",
+        f"--{'experimental-' * (version < (3, 6))}watch-progress-notify-interval=5s",
         "--logger=zap",
         "--log-level=warn",
     ]
