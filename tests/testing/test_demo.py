@@ -1,12 +1,15 @@
 import re
 import signal
 
+import pytest
+
 from tests.support import get, run_finis, start_finis
 
 CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/buckets.example.com"
 NAMESPACE = "/api/v1/namespaces/finis-demo"
 
 
+@pytest.mark.plane
 def test_the_demo_tells_its_story_and_leaves_nothing(tmp_path):
     (temporary := tmp_path / "a folder").mkdir()
     env = {"TMPDIR": temporary, "KUBECONFIG": tmp_path / "never read"}

@@ -111,6 +111,7 @@ def test_compaction_and_a_restart_expire_history_and_keep_objects(own_plane):
     assert get(own_plane, f"{maps}/one")
 
 
+@pytest.mark.plane
 def test_kill_9_of_the_parent_leaves_no_process_and_no_folder(tmp_path):
     # The fork keeps the pipe to the reaper open, as multiprocessing would.
     script = """
@@ -130,6 +131,7 @@ time.sleep(600)
         eventually(lambda: not processes_in(tmp_path) and not any(tmp_path.iterdir()))
 
 
+@pytest.mark.plane
 def test_a_server_that_fails_is_named_with_its_log_and_leaves_nothing(tmp_path):
     plane = ControlPlane(directory=tmp_path / "plane", api_server_flags=["--no-such-flag"])
     with pytest.raises(PlaneError, match=r"(?s)kube-apiserver exited.*no-such-flag"):
@@ -144,6 +146,7 @@ def test_a_folder_in_use_is_left_alone(tmp_path):
     assert (tmp_path / "kubeconfig").read_text() == "mine"
 
 
+@pytest.mark.plane
 def test_plane_up_and_down(tmp_path):
     (tmp_path / "finis-plane").mkdir()
     assert "is not from `finis plane up`" in run_finis("plane", "up", tmp_path).stderr

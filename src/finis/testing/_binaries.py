@@ -26,8 +26,8 @@ _OWN_CLUSTER = (
 )
 _WAYS_OUT = f"Set FINIS_PLANE_BIN to a folder that holds {', '.join(PROGRAMS)}. {_OWN_CLUSTER}"
 _GET_ETCD = (
-    "install etcd 3.4.11 or later, as with `brew install etcd` or `apt install etcd-server`, so that "
-    "`etcd` is on PATH"
+    "install etcd 3.4.11 or later, as with `brew install etcd` or `apt install etcd-server`, "
+    "so that `etcd` is on PATH"
 )
 
 
