@@ -33,7 +33,7 @@ def test_the_answer_comes_first_then_the_tree_the_evidence_and_the_fix():
         "The finalizer's owner, bucket-operator, appears to be gone:",
         '  added by   field manager "bucket-operator"',
         "  lease      system/leader, expired 2m13s ago; its holder's Pod does not exist",
-        "  workload   none named bucket-operator in any namespace",
+        "  workload   none in any namespace may update buckets.example.com",
         "",
         "Fix: run bucket-operator in another namespace; shop accepts no new objects.",
         "Or abandon the cleanup. Risk: whatever it would have removed is left behind.",

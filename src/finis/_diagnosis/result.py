@@ -28,15 +28,21 @@ class FinalizerOwner(NamedTuple):
     """Whose a finalizer is, and whether that controller still runs.
 
     `manager` is None where nothing names the controller. `state` is "unknown" wherever the
-    evidence is thin.
+    evidence is thin. `workload` runs the controller. `no_workload` is true if finis looked
+    everywhere and no workload may do the job; with neither, it could not tell.
     """
 
     manager: str | None
     state: Literal["alive", "gone", "unknown"]
     evidence: tuple[str, ...] = ()
+    workload: Ref | None = None
+    no_workload: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        return {"manager": self.manager, "state": self.state, "evidence": list(self.evidence)}
+        found: dict[str, Any] = {"manager": self.manager, "state": self.state}
+        if self.workload or self.no_workload:
+            found["workload"] = self.workload.to_json() if self.workload else None
+        return {**found, "evidence": list(self.evidence)}
 
 
 class Said(NamedTuple):

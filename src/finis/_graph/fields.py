@@ -19,14 +19,30 @@ _METADATA = _keys(
     "deletionGracePeriodSeconds labels finalizers ownerReferences"
 )
 _STATUS = _keys("conditions phase reason message error")
+_SOURCES = _keys("secretRef configMapRef")
+# Of the environment, only what it refers to: a plain value may be a password.
+_CONTAINER = {
+    **_keys("name image command args"),
+    "env": {"valueFrom": _keys("secretKeyRef configMapKeyRef")},
+    "envFrom": _SOURCES,
+}
 _WORKLOAD = {
     "spec": {
         **_keys("replicas selector"),
-        "template": {"spec": {"containers": _keys("name image command")}},
+        "template": {
+            "metadata": _keys("labels"),
+            "spec": {
+                **_keys("serviceAccountName imagePullSecrets"),
+                "containers": _CONTAINER,
+                "initContainers": _CONTAINER,
+                "volumes": _keys("secret configMap projected persistentVolumeClaim"),
+            },
+        },
     },
     "status": {**_STATUS, **_keys("readyReplicas numberReady desiredNumberScheduled")},
 }
 _ANNOTATED = {"spec": None, "metadata": {**_METADATA, "annotations": None}}
+_RBAC = "rbac.authorization.k8s.io"
 _WEBHOOKS = {
     "webhooks": {
         **_keys("name rules failurePolicy matchPolicy matchConditions"),
@@ -50,12 +66,12 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("", "Pod"): {
         "spec": {
-            "nodeName": None,
+            **_keys("nodeName serviceAccountName"),
             "volumes": {"name": None, "persistentVolumeClaim": None, "ephemeral": {}},
         },
         "status": {**_STATUS, "containerStatuses": _keys("state restartCount")},
     },
-    ("", "Service"): {"spec": _keys("type")},
+    ("", "Service"): {"spec": _keys("type selector")},
     ("admissionregistration.k8s.io", "MutatingWebhookConfiguration"): _WEBHOOKS,
     ("admissionregistration.k8s.io", "ValidatingWebhookConfiguration"): _WEBHOOKS,
     ("admissionregistration.k8s.io", "MutatingAdmissionPolicy"): {
@@ -74,7 +90,14 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
     ("apps", "DaemonSet"): _WORKLOAD,
     ("apps", "Deployment"): _WORKLOAD,
     ("apps", "StatefulSet"): _WORKLOAD,
-    ("coordination.k8s.io", "Lease"): {"spec": None},
+    ("coordination.k8s.io", "Lease"): {
+        "spec": None,
+        "metadata": {**_METADATA, "annotations": _keys(names.RUNS_ANNOTATION)},
+    },
+    (_RBAC, "ClusterRole"): _keys("rules"),
+    (_RBAC, "ClusterRoleBinding"): _keys("roleRef subjects"),
+    (_RBAC, "Role"): _keys("rules"),
+    (_RBAC, "RoleBinding"): _keys("roleRef subjects"),
     ("discovery.k8s.io", "EndpointSlice"): {"endpoints": _keys("conditions")},
     ("resource.k8s.io", "ResourceClaim"): {"status": {**_STATUS, "reservedFor": None}},
 }
@@ -98,8 +121,10 @@ def trim(obj: Object) -> Object:
 
 
 def _trim_entry(entry: dict[str, Any]) -> dict[str, Any]:
-    owned = {"f:metadata": {"f:finalizers": None}, "f:spec": {}}
-    return dict(_prune(entry, {**_keys("manager apiVersion time subresource"), "fieldsV1": owned}))
+    owned = {"f:metadata": {"f:finalizers": None}, "f:spec": {".": None}, "f:status": {}}
+    return dict(
+        _prune(entry, {**_keys("manager operation apiVersion time subresource"), "fieldsV1": owned})
+    )
 
 
 def _prune(value: Any, shape: dict[str, Any] | None) -> Any:

@@ -158,3 +158,15 @@ def each(rule: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
     if missing:
         raise Missing(missing)
     return results
+
+
+def visible(
+    inquiry: Inquiry, wanted: Sequence[Kind], namespace: str | None
+) -> tuple[list[Object], bool]:
+    """Those in every namespace and True, or else what can be read of this one and False."""
+    answers = each(lambda kind: inquiry.ask(Listing(kind)), wanted)
+    whole = not any(answer.unseen for answer in answers)
+    if not whole and namespace:
+        local = each(lambda kind: inquiry.peek(Listing(kind, namespace)), wanted)
+        answers = [near if far.unseen else far for far, near in zip(answers, local, strict=True)]
+    return [obj for answer in answers for obj in answer.objects], whole

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from finis import names
 from finis._base.objects import Object
@@ -26,8 +26,51 @@ _DEPLOYERS = {
 _GENERIC = re.compile(
     r"manager|controller|controller-manager|operator|main|app|server|unknown|kopf|go-http-client"
     r"|openapi-generator|python.*|fabric8.*|okhttp|kubernetes java client|unknown-manager|__debug.*"
+    r"|webhook|provider|ansible-operator|helm-operator|vertx.*|kube-rs"
 )
+_LAUNCHERS = re.compile(r"(ba)?sh|env|tini|dumb-init|java|node|dotnet|python.*|finis|.*\.(sh|py)")
 _ROLES = r"(-(controller|manager|operator|leader|election|lock|lease))*"
+
+# The last word of a program that answers requests, and as a rule reconciles nothing.
+_FRONT = re.compile(
+    r"(.*-)?(webhooks?|admission|validator|(ca)?injector|ui|dashboard|console|frontend|exporter)"
+)
+_SERVER = re.compile(r"(.*-)?(server|apiserver|api|web|proxy|adapter|metrics|cli)")
+_FILLER = frozenset(
+    [
+        "com",
+        "org",
+        "net",
+        "dev",
+        "app",
+        "apps",
+        "k8s",
+        "kubernetes",
+        "sigs",
+        "github",
+        "kube",
+        "system",
+        "finalizer",
+        "finalizers",
+        "finalize",
+        "cleanup",
+        "clean",
+        "protection",
+        "protect",
+        "delete",
+        "deletion",
+        "resource",
+        "resources",
+        "controller",
+        "manager",
+        "operator",
+        "service",
+        "external",
+        "custom",
+        "the",
+        "use",
+    ]
+)
 
 
 class Author(NamedTuple):
@@ -37,6 +80,8 @@ class Author(NamedTuple):
     evidence: str
     version: str | None = None
     wrote: datetime | None = None
+    # Whether that manager also keeps the object's status.
+    keeps_status: bool = False
 
 
 def author(obj: Object, finalizer: str) -> Author:
@@ -47,28 +92,43 @@ def author(obj: Object, finalizer: str) -> Author:
         if dig(entry, "fieldsV1", "f:metadata", "f:finalizers", f'v:"{finalizer}"') is not None
     ]
 
+    keepers = [
+        entry
+        for entry in written
+        if entry.get("subresource") == "status" or dig(entry, "fieldsV1", "f:status") is not None
+        if _is_controller(entry.get("manager") or "", finalizer)
+    ]
+
     def named(manager: str, evidence: str, version: str | None = None) -> Author:
         times = (moment(e.get("time")) for e in written if e.get("manager") == manager)
-        return Author(manager, evidence, version, max(filter(None, times), default=None))
+        keeps = any(entry["manager"] == manager for entry in keepers)
+        return Author(manager, evidence, version, max(filter(None, times), default=None), keeps)
 
     for prefix in (names.HOLD_FINALIZER, names.CHILDREN_FINALIZER):
         if finalizer.startswith(prefix):
             controller = finalizer.removeprefix(prefix)
             return named(controller, f'added by: the finis controller "{controller}"')
+    keeper = keepers[0] if keepers and is_kinds_own(finalizer, obj.kind.group) else None
     for entry in adders:
         if _is_controller(manager := entry.get("manager") or "", finalizer):
-            return named(manager, f'added by: field manager "{manager}"', entry.get("apiVersion"))
+            found = named(manager, f'added by: field manager "{manager}"', entry.get("apiVersion"))
+            if found.keeps_status or not keeper or not _only_asks(entry):
+                return found
     added = "added by: nobody that managedFields records"
     if adders:
         added = f'added by: "{adders[0].get("manager")}", which is not its controller'
     # A finalizer that came with the manifest is still for whoever keeps the kind's status.
-    if obj.kind.group and same_domain(obj.kind.group, domain(finalizer)):
-        for entry in written:
-            manager = entry.get("manager") or ""
-            if entry.get("subresource") == "status" and _is_controller(manager, finalizer):
-                evidence = f'{added}; the status is written by "{manager}"'
-                return named(manager, evidence, entry.get("apiVersion"))
+    if keeper:
+        evidence = f'{added}; the status is written by "{keeper["manager"]}"'
+        return named(keeper["manager"], evidence, keeper.get("apiVersion"))
     return Author(None, added)
+
+
+def _only_asks(entry: dict[str, Any]) -> bool:
+    """Whether this writer made the object, or passes on what users ask for."""
+    spec = dig(entry, "fieldsV1", "f:spec")
+    made = isinstance(spec, dict) and ("." in spec or entry.get("operation") == "Apply")
+    return made or is_front(entry["manager"]) or is_server(entry["manager"])
 
 
 def _is_controller(manager: str, finalizer: str) -> bool:
@@ -89,22 +149,66 @@ def same_domain(name: str, suffix: str) -> bool:
     return "." in suffix and f".{name}".endswith(f".{suffix}")
 
 
+def organisation(name: str) -> str:
+    """The part of a group, or of a finalizer's domain, that one project or vendor owns."""
+    labels = domain(name).split(".")
+    shared = ".".join(labels[-2:]) in ("k8s.io", "x-k8s.io", "kubernetes.io", "github.io")
+    return ".".join(labels[-3 if shared else -2 :])
+
+
+def is_kinds_own(finalizer: str, group: str) -> bool:
+    """Whether the finalizer and the kind are of one project."""
+    return "." in group and (
+        same_domain(group, domain(finalizer)) or organisation(finalizer) == organisation(group)
+    )
+
+
+def is_front(name: str) -> bool:
+    """A webhook or a user interface."""
+    return bool(_FRONT.fullmatch(dashed(name)))
+
+
+def is_server(name: str) -> bool:
+    return bool(_SERVER.fullmatch(dashed(name)))
+
+
+def words(*texts: str) -> frozenset[str]:
+    """The words that could tell one product from another, in the singular."""
+    found = (word for text in texts for word in re.split("[^a-z0-9]+", dashed(text)))
+    return frozenset(w.removesuffix("s") for w in found if len(w) > 2 and w not in _FILLER)
+
+
+def stem(name: str) -> str:
+    """The name without the words for its role: `buckets` of `buckets-controller-manager`."""
+    return re.sub(f"{_ROLES}$", "", dashed(name), count=1)
+
+
+def is_part_of(name: str, manager: str) -> bool:
+    """Whether the manager is this name with a vendor before it, or one of its loops after it."""
+    name, manager = dashed(name), dashed(manager)
+    return bool(words(name)) and (manager.endswith(f"-{name}") or manager.startswith(f"{name}-"))
+
+
 def is_named_for(name: str, manager: str) -> bool:
     """`prod-buckets` and `buckets-operator` are the controller `buckets`; `buckets-ui` is not."""
     # A release's prefix proves little before a plain word: `prod-postgres` may be a database.
-    prefix = r"(.+[-/])?" if "-" in _dashed(manager) else r"(.+/)?"
-    return bool(re.fullmatch(f"{prefix}{re.escape(_dashed(manager))}{_ROLES}", _dashed(name)))
+    prefix = r"(.+[-/])?" if "-" in dashed(manager) else r"(.+/)?"
+    return bool(re.fullmatch(f"{prefix}{re.escape(dashed(manager))}{_ROLES}", dashed(name)))
 
 
 def resembles(name: str, manager: str) -> bool:
     """Too little to call the controller alive, but enough not to call it gone."""
-    stem = re.sub(f"{_ROLES}$", "", _dashed(manager), count=1)
-    rest = _dashed(name).replace(stem, "", 1)
+    rest = dashed(name).replace(stem(manager), "", 1)
     roles = ("controller", "manager", "operator")
-    return _dashed(manager) in _dashed(name) or (
-        stem in _dashed(name) and any(role in rest for role in roles)
+    return dashed(manager) in dashed(name) or (
+        stem(manager) in dashed(name) and any(role in rest for role in roles)
     )
 
 
-def _dashed(name: str) -> str:
-    return re.sub(r"[\s_.]", "-", name.lower())
+def dashed(name: str) -> str:
+    return re.sub(r"[\s_.]|(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", name).lower()
+
+
+def is_launcher(command: str) -> bool:
+    """A shell, an interpreter or an init program, which says nothing of what it starts."""
+    return bool(_LAUNCHERS.fullmatch(command))

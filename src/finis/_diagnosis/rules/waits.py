@@ -15,6 +15,7 @@ from finis._diagnosis.rules.step import Step, combine
 from finis._graph import managers
 from finis._graph.fields import dig, is_a
 from finis._graph.inquiry import Get, Inquiry, each
+from finis._graph.workloads import read_lease
 
 # The finalizers of Kubernetes whose wait can be followed to other objects.
 FOLLOWED: dict[str, Callable[[Inquiry, Object], Step]] = {
@@ -97,7 +98,7 @@ def _unexplained(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
     verdict = FinalizerOwner(controller, "unknown", evidence)
     lease = inquiry.peek(Get(kinds.Lease, "kube-system", controller)).one
     if lease:
-        lapse = inquiry.now - owner.read_lease(lease).expires
+        lapse = inquiry.now - read_lease(lease).expires
         if lapse > contents.PATIENCE:
             evidence += (f"lease: kube-system/{controller}, expired {duration(lapse)} ago",)
             detail = f"{controller}, which releases {finalizer}, is not running"
