@@ -3,8 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finis import Object
+from finis import Object, Selector
 from finis._cache.store import Store
+from finis.kinds import ConfigMap
 
 steps = st.lists(
     st.tuples(
@@ -86,3 +87,27 @@ def test_a_relist_reports_the_end_of_a_uid_that_a_reply_had_replaced():
     store.wrote(state("new", 5), belongs=True)
     changes = store.replace([state("new", 5)], "9")
     assert [c.object.uid for c in changes if c.type == "DELETED"] == ["old"]
+
+
+_LABELS = st.dictionaries(st.sampled_from("abc"), st.sampled_from(["", "1", "2"]))
+_TERMS = st.sampled_from(["a=1", "a=", "b in (1,2)", "b!=1", "c", "!c", "a>1", "c notin (2)"])
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("xy"), st.sampled_from("pqr"), st.none() | _LABELS)),
+    st.lists(_TERMS, max_size=3),
+    st.sampled_from([None, "x"]),
+)
+def test_the_label_index_finds_what_a_search_of_everything_finds(events, terms, namespace):
+    store, selector = Store(), Selector(",".join(terms))
+    for version, (where, name, labels) in enumerate(events, 1):
+        metadata = {"namespace": where, "name": name, "resourceVersion": str(version)}
+        obj = Object.from_dict({"metadata": {**metadata, "labels": labels}}, ConfigMap)
+        store.saw(obj, deleted=labels is None)
+        searched = [
+            (obj.namespace, obj.name)
+            for obj in store.all()
+            if namespace in (None, obj.namespace) and selector.matches(obj.labels)
+        ]
+        found = store.matching(namespace, selector)
+        assert [(obj.namespace, obj.name) for obj in found] == sorted(searched)

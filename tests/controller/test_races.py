@@ -318,7 +318,7 @@ async def test_a_watch_that_is_behind_another_on_a_kind_does_not_read_as_empty(r
         await rig.settled()
         seen.clear()
         # The watch of children has found the kind served again, and this one has yet to.
-        engine_of(rig).everything(ConfigMap)._informer._take(None, Listed([], ""))
+        engine_of(rig).everything(ConfigMap)._informers[0]._take(None, Listed([], ""))
         await until(lambda: seen)
     assert set(seen) == {(True, 1)}
 

@@ -110,6 +110,9 @@ READY_TIME = Histogram(
     _LIFE_SECONDS,
     "controller",
 )
+STORMS = Count(
+    "finis_storms_total", "Times that an object's own writes kept waking it.", "controller"
+)
 STALLS = Count(
     "finis_event_loop_blocked_total", "Times that a handler blocked the event loop.", "controller"
 )
@@ -130,7 +133,7 @@ def declare(controller: str) -> None:
     """Start a Loop's series at zero, so that their first increase shows."""
     for result in ("success", "error", "requeue", "requeue_after"):
         PASSES.add(controller, result, amount=0)
-    for count in (ERRORS, TIMEOUTS, STALLS):
+    for count in (ERRORS, TIMEOUTS, STORMS, STALLS):
         count.add(controller, amount=0)
     for count in (ADDS, RETRIES):
         count.add(controller, controller, amount=0)

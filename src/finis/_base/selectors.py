@@ -84,6 +84,14 @@ class Selector:
     def matches(self, labels: Mapping[str, str]) -> bool:
         return all(term.matches(labels) for term in self._terms)
 
+    def needs(self) -> list[tuple[str, ...]]:
+        """For an index: whatever matches has one entry of each tuple, as `key` or `key=value`."""
+        return [
+            tuple(f"{key}={value}" for value in values) if operator == "In" else (key,)
+            for key, operator, values in self._terms
+            if operator not in ("NotIn", "DoesNotExist")
+        ]
+
     def __bool__(self) -> bool:
         return bool(self._terms)
 
@@ -92,6 +100,11 @@ class Selector:
 
 
 SelectorLike: TypeAlias = Selector | str | Mapping[str, Any] | None
+
+
+def entries(labels: Mapping[str, str]) -> list[str]:
+    """What an index files these labels under: see `Selector.needs`."""
+    return [*labels, *(f"{key}={value}" for key, value in labels.items())]
 
 
 def _parse(text: str) -> Iterator[_Term]:

@@ -32,6 +32,8 @@ class Source(NamedTuple):
     selector: Selector
     metadata_only: bool
     keep: Callable[[Object], bool] | None = None
+    # For all but the first of several namespaces, so that a cluster-scoped kind is watched once.
+    namespaced_only: bool = False
 
 
 class Informer:
@@ -71,14 +73,18 @@ class Informer:
         self.store.removed(view(obj), belongs=self._belongs(obj))
 
     def _belongs(self, obj: Object) -> bool:
-        _, namespace, selector, _, keep = self.source
+        _, namespace, selector, _, keep, namespaced_only = self.source
         return (
-            (namespace is None or obj.namespace in (None, namespace))
+            (namespace in (None, obj.namespace) if obj.namespace else not namespaced_only)
             and selector.matches(obj.labels)
             and (keep is None or keep(obj))
         )
 
     async def _follow(self, resource: Resource) -> None:
+        if self.source.namespaced_only and not resource.namespaced:
+            self.trouble = None
+            self._take(resource, Listed([], ""))
+            await asyncio.Event().wait()
         keep = self.source.keep
         stream = follow(
             self._api,

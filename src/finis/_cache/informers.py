@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 from collections.abc import Iterator
 
+from finis._base.errors import Forbidden
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.resource import Resource
@@ -46,9 +47,13 @@ class Informers:
             informer.answered.clear()
             self._start(informer)
 
-    def wrote(self, obj: Object) -> None:
-        for informer in self._of(obj.kind):
+    def wrote(self, obj: Object) -> bool:
+        """Show a write's reply. Returns false if every cache of its kind had got that far."""
+        informers = self._of(obj.kind)
+        new = not informers or not all(informer.store.has_seen(obj) for informer in informers)
+        for informer in informers:
             informer.wrote(obj)
+        return new
 
     def removed(self, obj: Object) -> None:
         for informer in self._of(obj.kind):
@@ -61,7 +66,14 @@ class Informers:
         before = [informer.store.get(namespace, name) for informer in self._of(resource.kind)]
         if not before:
             return
-        fresh = await self._api.find(resource, namespace, name)
+        try:
+            fresh = await self._api.find(resource, namespace, name)
+        except Forbidden:
+            # A role that was written for client-go's informers may have `list` and no `get`.
+            named = f"metadata.name={name}"
+            fresh = next(
+                iter(await self._api.list(resource, namespace, field_selector=named)), None
+            )
         for cached in before:
             if cached and not (fresh and fresh.uid == cached.uid):
                 self.removed(cached)

@@ -11,7 +11,11 @@ from dataclasses import dataclass
 from typing import cast
 
 from finis._base.objects import Change, Object
+from finis._base.selectors import Selector, entries
 from finis._cache.table import Indexer, Name, Table
+
+# A reader that goes through more objects than this will come again, and decode them each time.
+_FEW = 16
 
 
 @dataclass(slots=True)
@@ -45,11 +49,20 @@ class Store:
         """One after another, for a reader that comes seldom and keeps none of them."""
         return self._shown.all()
 
-    def scan(self, namespace: str | None) -> list[Object]:
-        """Those of one namespace or of all, in order, for a reader that will come again."""
+    def matching(self, namespace: str | None, selector: Selector) -> list[Object]:
+        """Those of one namespace or of all, in order. Only the smallest index entry is searched."""
         shown = self._shown
-        shown.stay_decoded()
-        return shown.named(shown.filed(_namespace, namespace) if namespace else shown.names())
+        options = [[shown.filed(_labels, entry) for entry in need] for need in selector.needs()]
+        if namespace or not options:
+            options.append([shown.filed(_namespace, namespace) if namespace else shown.names()])
+        names = {name for part in min(options, key=lambda o: sum(map(len, o))) for name in part}
+        if len(names) > _FEW:
+            shown.stay_decoded()
+        return [
+            obj
+            for obj in shown.named(names)
+            if namespace in (None, obj.namespace) and selector.matches(obj.labels)
+        ]
 
     def by(self, indexer: Indexer, value: str) -> list[Object]:
         """The objects that `indexer` files under `value`, in order."""
@@ -95,6 +108,10 @@ class Store:
             else Change("ADDED", cast("Object", self.watched(*change)), listed=True)
             for change in changes
         )
+
+    def has_seen(self, obj: Object) -> bool:
+        """Whether the watch or an earlier reply has got as far as this state."""
+        return 0 < _number(obj.resource_version) <= self._known((obj.namespace, obj.name))
 
     def wrote(self, obj: Object, *, belongs: bool) -> None:
         """Take a write's reply. `belongs` is false where the watch would filter this state out."""
@@ -158,6 +175,10 @@ class Store:
 
 def _namespace(obj: Object) -> Iterable[str]:
     return (obj.namespace or "",)
+
+
+def _labels(obj: Object) -> Iterable[str]:
+    return entries(obj.labels)
 
 
 def _number(resource_version: str) -> int:

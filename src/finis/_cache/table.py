@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, KeysView
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView
 
 from finis._base.kind import Kind
 from finis._base.objects import Object, raw_json
@@ -40,7 +40,7 @@ class Table:
         """In order of namespace and name."""
         return [obj for obj in map(self.get, sorted(names)) if obj]
 
-    def filed(self, indexer: Indexer, value: str) -> Iterable[Name]:
+    def filed(self, indexer: Indexer, value: str) -> Collection[Name]:
         """The names that `indexer` files under `value`. An index is built on its first use."""
         index = self._indexes.get(indexer)
         if index is None:
@@ -88,7 +88,7 @@ class _Index:
         # Most values, such as an owner's UID, have one name, and a set of one takes 216 bytes.
         self._filed: dict[str, Name | set[Name]] = {}
 
-    def names(self, value: str) -> Iterable[Name]:
+    def names(self, value: str) -> Collection[Name]:
         found = self._filed.get(value, set())
         return found if isinstance(found, set) else (found,)
 

@@ -120,7 +120,7 @@ class Engine:
 
     def watched(self, obj: Object) -> Object | None:
         """The last state under that name that `_own_changed` was told. A reply can be newer."""
-        return self._store.watched(obj.namespace, obj.name)
+        return self._own._informer_for(obj.namespace).store.watched(obj.namespace, obj.name)
 
     async def reread(self, obj: Object) -> Object | None:
         """The object as the server has it now; None if this UID is gone."""
@@ -137,7 +137,7 @@ class Engine:
         for kind in self.controller.reads:
             self.watch_everything(kind)
         kind = self.controller.kind
-        self._store = ctx.cache(kind)._informer.store
+        self._own = ctx.cache(kind)
         async with AsyncExitStack() as stack:
             deleting = partial(ctx.cache(kind).by, _stage, "deleting")
             stack.enter_context(metrics.terminating(self.name, tuple(self.cleanups), deleting))

@@ -22,8 +22,21 @@ class LoopContext:
         self._runner = runner
         #: The client to write with: the caches show its writes at once.
         self.kube = kube
-        #: The one namespace that this process runs for, or None for all.
-        self.namespace = runner.runtime.settings.namespace
+        #: The namespaces that this process runs for; empty if it runs for all.
+        self.namespaces = runner.runtime.settings.namespaces
+
+    @property
+    def namespace(self) -> str | None:
+        """The one namespace that this process runs for, or None for all.
+
+        Raises `InputError` if there are several, since either answer would mislead.
+        """
+        if len(self.namespaces) > 1:
+            raise InputError(
+                f"{self._runner.loop.name} reads ctx.namespace, and this process runs for several "
+                "namespaces: start one for each, or read ctx.namespaces"
+            )
+        return self.namespaces[0] if self.namespaces else None
 
     def cache(self, watched: Kind[Spec] | Watch) -> Cache[Spec]:
         """The cache of a `Watch`, or the first one of a kind, the Loop's own kinds first."""

@@ -15,6 +15,7 @@ from finis._loop.key import Key
 
 if TYPE_CHECKING:
     from finis._loop.context import LoopContext
+    from finis._loop.sources import Source
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,12 @@ class Loop:
     `backoff` is the first and the longest pause after a failure, in seconds. Its writes carry
     `field_manager`, by default its name.
 
+    Each of `sources` is a generator function `(ctx)`, plain or async, that yields the keys which
+    events from outside the cluster concern. One that fails is started again.
+
+    Two processes whose Loops have the same name, kind, `selector` and `wakes` are copies, and only
+    one acts. `identity` takes the place of `wakes` in that comparison.
+
     `sharding` says what shards divide between them: the "passes"; those and the "cache" of
     `kinds`; or "none", so that every shard runs every key.
     """
@@ -62,6 +69,7 @@ class Loop:
     handle: Callable[[Key, LoopContext], Awaitable[float | None]]
     _: KW_ONLY
     watches: Sequence[Watch] = ()
+    sources: Sequence[Source] = ()
     metadata_only: bool = False
     selector: SelectorLike = None
     wakes: Callable[[Change], bool] | None = None
@@ -71,6 +79,7 @@ class Loop:
     backoff: tuple[float, float] = (0.1, 120)
     field_manager: str | None = None
     sharding: Literal["passes", "cache", "none"] = "passes"
+    identity: str | None = None
 
     def __post_init__(self) -> None:
         if not (0 < len(self.name) <= 128 and self.name.isprintable()):
@@ -85,6 +94,8 @@ class Loop:
         for field, items, wanted in (("kinds", kinds, Kind), ("watches", self.watches, Watch)):
             if not (isinstance(items, Sequence) and all(isinstance(x, wanted) for x in items)):
                 raise InputError(f"{self.name}: {field} takes a list of finis.{wanted.__name__}")
+        if not (isinstance(self.sources, Sequence) and all(map(callable, self.sources))):
+            raise InputError(f"{self.name}: sources takes a list of generator functions")
         object.__setattr__(self, "kinds", kinds)
         object.__setattr__(self, "watches", tuple(self.watches))
         str(Selector(self.selector))

@@ -19,6 +19,8 @@ from finis._loop.context import LoopContext
 from finis._loop.key import Key
 from finis._loop.loop import Loop, Watch
 from finis._loop.queue import Queue
+from finis._loop.sources import listen
+from finis._loop.storms import Wrote
 from finis._loop.subscriptions import Subscriptions
 from finis._loop.writes import RunningPass, State, Unconfirmed, current_pass
 
@@ -29,6 +31,7 @@ _log = logging.getLogger("finis")
 # Forgetting an echo that is still to come costs one idle pass, no more.
 _ECHOES_REMEMBERED = 1024
 _LAST_PASS_SECONDS = 3
+_QUIET_SECONDS = 300
 
 
 class Runner:
@@ -46,12 +49,15 @@ class Runner:
         self.stopped = asyncio.Event()
         self._stopping = asyncio.Event()
         self._grace = 0.0
+        self._sources: list[asyncio.Task[None]] = []
         self._starting: asyncio.Timeout | None = None
         self._watches = [*self._own_watches(), *loop.watches]
         self._shard = None if loop.sharding == "none" else runtime.settings.shard
         self._failures: dict[Key, int] = {}
         self._unconfirmed: dict[Key, Unconfirmed] = {}
-        self._echoes: OrderedDict[State, Key] = OrderedDict()
+        self._echoes: OrderedDict[State, tuple[Key, bool]] = OrderedDict()
+        # When each key's storm, or failure in a storm, was last logged.
+        self._told: OrderedDict[tuple[Key, str], float] = OrderedDict()
         metrics.declare(loop.name)
 
     async def run(self) -> None:
@@ -89,6 +95,8 @@ class Runner:
             self._grace = grace
             self._stopping.set()
             self.queue.close()
+            for source in self._sources:
+                source.cancel()
             if self._starting:
                 self._starting.reschedule(0)
 
@@ -106,21 +114,32 @@ class Runner:
         return reasons
 
     def enqueue(self, key: Key, after: float = 0) -> None:
-        if self._shard is None or self._shard.has(key.namespace, key.name):
+        running = self.passes.get(key)
+        if after <= 0 and running and running is current_pass.get():
+            # It may be a storm, which shows only once the pass has ended.
+            running.again = True
+        elif self._shard is None or self._shard.has(key.namespace, key.name):
             self.queue.add(key, after)
 
-    def wake(self, key: Key, change: Change) -> None:
+    def wake(self, key: Key, change: Change, *, even_own: bool = False) -> None:
         """Ask for a pass because of a change, unless that key's own pass made it."""
-        state = (change.object.uid, change.object.resource_version)
-        # A list can fold someone else's change into the state that we wrote.
-        if change.listed or change.type == "DELETED":
-            self.enqueue(key)
-        elif self._echoes.get(state) == key:
-            return
-        elif running := self.passes.get(key):
-            running.woken_by.add(state)
+        running = self.passes.get(key)
+        if running is None:
+            self._judge(key, change, even_own)
+        elif len(running.woken_by) < _ECHOES_REMEMBERED:
+            running.woken_by.append((change, even_own))
         else:
             self.enqueue(key)
+
+    def _judge(self, key: Key, change: Change, even_own: bool) -> None:
+        storms, writer, obj = self.runtime.storms, (self.loop.name, key), change.object
+        by, alone = self._echoes.get((obj.uid, obj.resource_version), (None, False))
+        # A list can fold someone else's change into the state that we wrote.
+        own = by == key and not change.listed and change.type != "DELETED"
+        if own and alone and not even_own:
+            storms.echoed(writer, change)
+        else:
+            self.enqueue(key, storms.delay(writer, change, time.monotonic(), own_write=own))
 
     def _own_watches(self) -> list[Watch]:
         loop = self.loop
@@ -150,6 +169,8 @@ class Runner:
         async with asyncio.TaskGroup() as workers:
             for _ in range(self.runtime.settings.workers):
                 workers.create_task(self._worker())
+            for source in self.loop.sources:
+                self._sources.append(workers.create_task(listen(self, source)))
 
     async def _worker(self) -> None:
         election = self.runtime.election
@@ -194,10 +215,16 @@ class Runner:
             current_pass.reset(token)
             del self.passes[key]
         metrics.passed(name, result, time.monotonic() - running.began)
-        self._settle(running)
+        storm = self._settle(running)
         if after is not None:
             metrics.RETRIES.add(name, name)
+        if running.again or (after is not None and after <= 0):
+            storms, now = self.runtime.storms, time.monotonic()
+            self.enqueue(key, storms.delay_of_repeat((name, key), now) if running.changed else 0)
+        if after is not None and after > 0:
             self.enqueue(key, after)
+        if storm:
+            await self._report(key, storm)
 
     async def _attempt(self, key: Key) -> tuple[str, float | None]:
         """One pass. Returns its result, and the seconds after which the next is due, if one is."""
@@ -240,6 +267,8 @@ class Runner:
         after = backoff(failures, first=first, most=most)
         # A conflict is an ordinary race until it keeps happening.
         level = logging.DEBUG if isinstance(error, Conflict) and failures < 5 else logging.ERROR
+        if self.runtime.storms.is_slowed((self.loop.name, key)) and self._told_lately(key, "error"):
+            level = logging.DEBUG
         # Our own errors say all that there is to say; for others the traceback shows where.
         ours = isinstance(error, Error)
         said = str(error) if ours else f"{type(error).__name__}: {error}"
@@ -254,16 +283,40 @@ class Runner:
                 await self.runtime.informers.reread(resource, namespace, name)
         self._unconfirmed.pop(key, None)
 
-    def _settle(self, ended: RunningPass) -> None:
+    def _settle(self, ended: RunningPass) -> str | None:
+        """Take in what a pass wrote and what changed meanwhile. Returns its storm, if one began."""
         key = ended.key
         if ended.unconfirmed:
             self._unconfirmed.setdefault(key, {}).update(ended.unconfirmed)
-        for state in ended.written - ended.woken_by:
-            self._echoes[state] = key
+        for state, alone in ended.written.items():
+            self._echoes[state] = (key, alone)
+        for change, _ in ended.woken_by if ended.touched else ():
+            obj = change.object
+            # The write did change it: the watch was only quicker than the reply.
+            if touched := ended.touched.get((obj.uid, obj.resource_version)):
+                ended.changed.setdefault(touched, Wrote(obj.uid, deleted=False))
+        storm = self.runtime.storms.passed((ended.loop, key), ended.changed, time.monotonic())
+        for change, even_own in ended.woken_by:
+            self._judge(key, change, even_own)
         while len(self._echoes) > _ECHOES_REMEMBERED:
             self._echoes.popitem(last=False)
-        if ended.woken_by - ended.written:
-            self.enqueue(key)
+        return storm
+
+    async def _report(self, key: Key, storm: str) -> None:
+        metrics.STORMS.add(self.loop.name)
+        if self._told_lately(key, "storm"):
+            return
+        _log.warning("%s: %s: %s", self.loop.name, key, storm)
+        cache = self.subscriptions.find(key.kind)
+        if cache and cache.ready and (obj := cache.get(key.name, namespace=key.namespace)):
+            await self.context.kube.event(obj, "SlowedDown", storm, warning=True)
+
+    def _told_lately(self, key: Key, what: str) -> bool:
+        """Whether this was logged in the last minutes. If not, it is taken to be logged now."""
+        now = time.monotonic()
+        while self._told and now - next(iter(self._told.values())) > _QUIET_SECONDS:
+            self._told.popitem(last=False)
+        return self._told.setdefault((key, what), now) is not now
 
 
 def _is_seconds(value: object) -> bool:

@@ -17,6 +17,7 @@ from finis._loop.election import Election
 from finis._loop.loop import Loop
 from finis._loop.runner import Runner
 from finis._loop.shards import Shard
+from finis._loop.storms import Storms
 from finis._loop.writes import RunningPass, Writes, current_pass
 
 # How long running passes get to end when their loop stops.
@@ -27,15 +28,20 @@ _HAND_OVER_GRACE = 1.0
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    namespace: str | None = None
+    # Empty for all of them.
+    namespaces: tuple[str, ...] = ()
     workers: int = 16
     shard: Shard | None = None
     listen: Sequence[tuple[str | None, int]] = ()
+    # Where the process keeps what is its own: its Lease and its records.
+    home: str = "default"
+    # `namespace/name` of the Lease, if one was asked for.
+    lease: str | None = None
 
     def __post_init__(self) -> None:
         if self.workers < 1:
             raise InputError(f"workers is {self.workers}; it must be at least 1")
-        if self.namespace == "":
+        if "" in self.namespaces:
             raise InputError("the namespace is empty: name one, or pass None for all of them")
 
 
@@ -49,7 +55,10 @@ class Runtime:
         self.runners: dict[str, Runner] = {}
         # Set once this process may act. Caches fill before that.
         self.active = asyncio.Event()
-        self._namespace = settings.namespace or kube.namespace
+        self._namespace = (
+            settings.namespaces[0] if len(settings.namespaces) == 1 else kube.namespace
+        )
+        self.storms = Storms()
         self._writes = Writes(self.informers, self.fence)
         self._closing = False
         self._namespaced: dict[Kind, bool] = {}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from finis._base.kind import Kind
 from finis._base.objects import Change, view
 from finis._base.selectors import Selector
-from finis._cache.informer import Informer, Listener, Source
+from finis._cache.informer import Listener, Source
 from finis._loop.cache import Cache
 from finis._loop.loop import Watch
 from finis._loop.shards import Keep
@@ -21,7 +21,6 @@ _log = logging.getLogger("finis")
 
 class _Subscription(NamedTuple):
     cache: Cache
-    informer: Informer
     listener: Listener
 
 
@@ -48,13 +47,12 @@ class Subscriptions:
         shard, keep = runtime.settings.shard, None
         if shard and watch.belongs_to:
             keep = Keep(shard, watch.belongs_to, runtime.is_namespaced)
-        source = Source(
-            watch.kind,
-            None if watch.all_namespaces else runtime.settings.namespace,
-            Selector(watch.selector),
-            watch.metadata_only,
-            keep,
-        )
+        namespaces = () if watch.all_namespaces else runtime.settings.namespaces
+        selector = Selector(watch.selector)
+        sources = [
+            Source(watch.kind, namespace, selector, watch.metadata_only, keep, index > 0)
+            for index, namespace in enumerate(namespaces or [None])
+        ]
 
         def listener(change: Change | None) -> None:
             if self._open and change:
@@ -63,16 +61,16 @@ class Subscriptions:
                 # A kind came or went, and any pass may have depended on that.
                 self.open()
 
-        informer = runtime.informers.subscribe(source, listener)
-        cache = Cache(watch.kind, informer)
-        self._by_watch[watch] = _Subscription(cache, informer, listener)
+        cache = Cache(watch.kind, [runtime.informers.subscribe(each, listener) for each in sources])
+        self._by_watch[watch] = _Subscription(cache, listener)
         if self._open:
             self._replay(watch)
         return cache
 
     def remove(self, watch: Watch) -> None:
         if found := self._by_watch.pop(watch, None):
-            self._runner.runtime.informers.unsubscribe(found.informer, found.listener)
+            for informer in found.cache._informers:
+                self._runner.runtime.informers.unsubscribe(informer, found.listener)
 
     def close(self) -> None:
         for watch in list(self._by_watch):
@@ -87,8 +85,9 @@ class Subscriptions:
                 self._replay(watch)
 
     def _replay(self, watch: Watch) -> None:
-        for obj in self._by_watch[watch].informer.store.all():
-            self._map(watch, Change("ADDED", obj, listed=True))
+        for informer in self._by_watch[watch].cache._informers:
+            for obj in informer.store.all():
+                self._map(watch, Change("ADDED", obj, listed=True))
 
     def _map(self, watch: Watch, change: Change) -> None:
         if watch.to_keys is None:

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from finis._base.kind import Kind
-from finis._base.objects import Object
+from finis._base.objects import Change, Object
 from finis._base.resource import Resource
 from finis._cache.informers import Informers
 from finis._loop.key import Key
+from finis._loop.storms import Wrote
 
 # One state of one object: its UID and resourceVersion.
 State = tuple[str, str]
@@ -34,9 +35,16 @@ class RunningPass:
     runtime: Fenced
     task: asyncio.Task[object] | None
     began: float = field(default_factory=time.monotonic)
-    written: set[State] = field(default_factory=set)
-    # An echo can come before the write's reply, so these are judged when the pass ends.
-    woken_by: set[State] = field(default_factory=set)
+    # Its replies, each with whether that write is all that the state stands for.
+    written: dict[State, bool] = field(default_factory=dict)
+    # The objects that it changed, and those that it wrote to with no sign of a change.
+    changed: dict[Key, Wrote] = field(default_factory=dict)
+    touched: dict[State, Key] = field(default_factory=dict)
+    # An echo can come before the write's reply, so these are judged when the pass ends. Each comes
+    # with whether it wakes the key even if the pass made it.
+    woken_by: list[tuple[Change, bool]] = field(default_factory=list)
+    # Whether it has asked for its own key's next pass.
+    again: bool = False
     unconfirmed: Unconfirmed = field(default_factory=dict)
 
 
@@ -54,16 +62,22 @@ class Writes:
         self.fence()
 
     def wrote(self, obj: Object, *, alone: bool) -> None:
-        self.informers.wrote(obj)
+        new = self.informers.wrote(obj)
         if running := current_pass.get():
-            running.unconfirmed.pop((obj.kind, obj.namespace, obj.name), None)
-            if alone:
-                running.written.add((obj.uid, obj.resource_version))
+            key, state = Key.of(obj), (obj.uid, obj.resource_version)
+            running.unconfirmed.pop(key, None)
+            running.written[state] = alone or running.written.get(state, False)
+            if not (new or alone):
+                running.touched[state] = key
+            elif key.kind.kind != "Event":
+                running.changed[key] = Wrote(obj.uid, deleted=False)
 
     def removed(self, obj: Object) -> None:
         self.informers.removed(obj)
         if running := current_pass.get():
-            running.unconfirmed.pop((obj.kind, obj.namespace, obj.name), None)
+            key = Key.of(obj)
+            running.unconfirmed.pop(key, None)
+            running.changed[key] = Wrote(obj.uid, deleted=True)
 
     def unsure(self, resource: Resource, namespace: str | None, name: str) -> None:
         if running := current_pass.get():

@@ -42,6 +42,8 @@ class _Declared(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
     kind: Any = None
     subresource: str = ""
     all_namespaces: bool = msgspec.field(default=False, name="all_namespaces")
+    # For finis itself: in the namespace that it is installed in, and no other.
+    home: bool = False
     api_groups: list[str] = []
     resources: list[str] = []
     resource_names: list[str] = []
@@ -81,7 +83,7 @@ def rules_of(loops: Sequence[Loop], *, confined: bool) -> tuple[list[Rule], list
     for loop in loops:
         for rule in _declared(loop):
             for target in _targets(rule, kinds):
-                wide = target.cluster_wide or rule.all_namespaces or not confined
+                wide = target.cluster_wide or rule.all_namespaces or not (confined or rule.home)
                 verbs.setdefault(target._replace(cluster_wide=wide), set()).update(rule.verbs)
     cluster = _merged((target, used) for target, used in verbs.items() if target.cluster_wide)
     local = _merged((target, used) for target, used in verbs.items() if not target.cluster_wide)

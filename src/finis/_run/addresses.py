@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from finis._base.errors import InputError
 from finis._loop.shards import Shard
@@ -24,6 +25,15 @@ def parse_lease(text: str) -> tuple[str | None, str]:
     if not match or len(match[1] or "") > 63 or len(match[2]) > 240:
         raise InputError(f"{text!r} is no Lease: write NAME or NAMESPACE/NAME in a-z, 0-9 and '-'")
     return match[1], match[2]
+
+
+def parse_namespaces(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    """In order and each once. Empty, which stands for all of them, only for None."""
+    if given is None:
+        return ()
+    if not given and not isinstance(given, str):
+        raise InputError("the list of namespaces is empty: name some, or pass None for all of them")
+    return (given,) if isinstance(given, str) else tuple(sorted(set(given)))
 
 
 def parse_shard(text: str) -> Shard:

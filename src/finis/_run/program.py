@@ -36,7 +36,7 @@ def run(
     *controllers: Runnable,
     kubeconfig: str | os.PathLike[str] | None = None,
     context: str | None = None,
-    namespace: str | None = None,
+    namespace: str | Sequence[str] | None = None,
     workers: int = 16,
     lease: str | None = None,
     lease_duration: float = 15,

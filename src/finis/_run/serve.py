@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import TypeAlias, TypeGuard
 
 from finis._base.errors import InputError
@@ -20,6 +21,7 @@ from finis._run.addresses import (
     check_lease_duration,
     parse_lease,
     parse_listen,
+    parse_namespaces,
     parse_shard,
 )
 from finis._run.process import operate
@@ -47,14 +49,14 @@ async def serve(
     kube: Client | None = None,
     kubeconfig: str | os.PathLike[str] | None = None,
     context: str | None = None,
-    namespace: str | None = None,
+    namespace: str | Sequence[str] | None = None,
     workers: int = 16,
     lease: str | None = None,
     lease_duration: float = 15,
     shard: str | None = None,
     listen: str | Sequence[str] | None = None,
 ) -> None:
-    """Run controllers and loops until cancelled, for every namespace or just `namespace`.
+    """Run controllers and loops until cancelled, for every namespace or those of `namespace`.
 
     It connects as `finis.connect` does, unless it is given `kube`. On cancellation, running passes
     get a moment to end; those that do not are cancelled, and keep their finalizers.
@@ -65,7 +67,9 @@ async def serve(
     loops = loops_of(controllers)
     part = None if shard is None else parse_shard(shard)
     addresses = [listen] if isinstance(listen, str) else listen or ()
-    settings = Settings(namespace, workers, part, [parse_listen(each) for each in addresses])
+    settings = Settings(
+        parse_namespaces(namespace), workers, part, [parse_listen(each) for each in addresses]
+    )
     names = [controller.name for controller in controllers]
     if part and lease is None:
         lease = as_name(names[0])
@@ -73,12 +77,10 @@ async def serve(
     duration = check_lease_duration(lease_duration)
     async with AsyncExitStack() as stack:
         kube = kube or await stack.enter_async_context(connect(kubeconfig, context=context))
+        own = settings.namespaces[0] if len(settings.namespaces) == 1 else kube.namespace
+        home = (named[0] or kube.namespace) if named else own
+        settings = replace(settings, home=home, lease=f"{home}/{named[1]}" if named else None)
         election = named and Election(
-            kube._api,
-            named[0] or kube.namespace,
-            named[1],
-            shard=part,
-            duration=duration,
-            controllers=names,
+            kube._api, home, named[1], shard=part, duration=duration, controllers=names
         )
         await operate(kube, loops, settings, election)

@@ -6,7 +6,7 @@ import click
 
 from finis.cli.connection import Connection
 from finis.cli.options import connection_options
-from finis.cli.serving import Serving, checked_by, serving_options
+from finis.cli.serving import Serving, checked_by, serving_options_for_namespaces
 
 
 @click.command()
@@ -17,7 +17,7 @@ from finis.cli.serving import Serving, checked_by, serving_options
     callback=checked_by("finis._run.addresses", "parse_shard"),
     help="Handle only the objects that hash to I, of N shards counted from 0.",
 )
-@serving_options
+@serving_options_for_namespaces
 @connection_options
 def command(target: str, shard: str | None, serving: Serving, connection: Connection) -> None:
     """Run the controllers in a Python file or module.

@@ -11,7 +11,7 @@ import click
 
 from finis._base.errors import InputError
 from finis.cli.connection import Connection
-from finis.cli.options import DURATION
+from finis.cli.options import DURATION, check_namespace
 
 if TYPE_CHECKING:
     from finis._run.program import Source
@@ -28,6 +28,7 @@ class Serving(NamedTuple):
     listen: str | None = None
     log_format: str | None = None
     log_level: str | None = None
+    namespaces: tuple[str, ...] = ()
 
     def set_up_logging(self) -> None:
         from finis._run import logs
@@ -44,7 +45,7 @@ class Serving(NamedTuple):
 
         self.set_up_logging()
         options = {
-            "namespace": connection.namespace,
+            "namespace": self.namespaces or connection.namespace,
             "workers": self.workers,
             "lease": self.lease,
             "lease_duration": self.lease_duration,
@@ -106,15 +107,44 @@ _OPTIONS = (
 )
 
 
-def serving_options(function: Callable[..., T]) -> Callable[..., T]:
-    """Add the controller flags, passed to the command as `serving: Serving`."""
+def serving_options(
+    function: Callable[..., T], *, several_namespaces: bool = False
+) -> Callable[..., T]:
+    """Add the controller flags, passed to the command as `serving: Serving`.
+
+    It goes above `connection_options`, whose `-n` it replaces: there the last of two would win, as
+    in kubectl, and the first namespace would go unserved without a word.
+    """
 
     @functools.wraps(function)
     def command(*args: Any, **params: Any) -> T:
         given = {name: params.pop(name) for name in Serving._fields}
         serving = Serving(**{name: value for name, value in given.items() if value is not None})
-        return function(*args, serving=serving, **params)
+        if len(serving.namespaces) > 1 and not several_namespaces:
+            raise click.UsageError("this command takes one -n: start it once for each namespace")
+        first = serving.namespaces[0] if serving.namespaces else None
+        return function(*args, serving=serving, namespace=first, **params)
 
+    declared = vars(command)["__click_params__"]
+    (index,) = (index for index, option in enumerate(declared) if option.name == "namespace")
+    single = declared[index]
+    declared[index] = click.Option(
+        ["-n", "--namespace", "namespaces"],
+        multiple=True,
+        metavar="NAME",
+        callback=_namespaces,
+        shell_complete=lambda ctx, param, text: single.shell_complete(ctx, text),
+        help="A namespace to work in; repeat it for several."
+        if several_namespaces
+        else single.help,
+    )
     for option in reversed(_OPTIONS):
         option(command)
     return command
+
+
+serving_options_for_namespaces = functools.partial(serving_options, several_namespaces=True)
+
+
+def _namespaces(ctx: click.Context, param: click.Parameter, values: Any) -> tuple[str | None, ...]:
+    return tuple(dict.fromkeys(check_namespace(ctx, param, value) for value in values))

@@ -14,7 +14,7 @@ from finis._base.errors import InputError
 from finis.cli import output
 from finis.cli.connection import Connection
 from finis.cli.options import DURATION, connection_options
-from finis.cli.serving import Serving, checked_by, serving_options
+from finis.cli.serving import Serving, checked_by, serving_options_for_namespaces
 
 if TYPE_CHECKING:
     from finis.controllers.topic import Endpoints
@@ -79,7 +79,7 @@ def _take_endpoints(params: dict[str, Any]) -> Endpoints:
     help="Use Application Default Credentials where the default Secret does not exist.",
 )
 @_endpoint_options
-@serving_options
+@serving_options_for_namespaces
 @connection_options
 def command(serving: Serving, connection: Connection, **params: Any) -> None:
     """Run the Pub/Sub Topic controller.
