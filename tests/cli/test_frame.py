@@ -3,15 +3,18 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import version
+from pathlib import Path
 
 import click
 import pytest
 
 import finis
-from finis.cli import errors, options, output
+from finis.cli import delete, errors, options, output
 from finis.cli.connection import Connection
 from finis.cli.root import run
+from finis.cli.spelling import respell
 from finis.cli.table import COMMANDS
 from finis.cli.targets import parse_targets
 from tests.support import ROOT, create, run_finis
@@ -60,6 +63,36 @@ def test_shared_options_stand_anywhere(line, monkeypatch):
     monkeypatch.setattr(Connection, "run", lambda self, work: seen.append(self))
     assert run(line.split()) == 0
     assert seen == [Connection(namespace="shop", context="c")]
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("-l=a=b -l =a -la", "-l a=b -l =a -l a"),
+        ("-Rf=a -Rf -n=x", "-R -f a -R -f -n=x"),
+        ("--all=true --wait=false -i -A=1 --interactive=false", "--all --no-wait -A"),
+        ("--dry-run none --cascade a", "--dry-run client none --cascade background a"),
+        ("--cascade orphan -- -n=x", "--cascade orphan -- -n=x"),
+    ],
+)
+def test_kubectls_spellings(line, meant):
+    assert respell(delete.command, line.split()) == meant.split()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_no_command_takes_the_name_of_a_connection_flag(name):
+    command = import_module(f"finis.cli.{name}").command
+    for each in (command, *getattr(command, "commands", {}).values()):
+        flags = [flag for param in each.params for flag in param.opts]
+        assert len(flags) == len(set(flags))
+
+
+@pytest.mark.parametrize("args", [["--help"], ["delete", "--help"]])
+def test_a_full_disk_is_one_error(args):
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([FINIS, *args], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1
+    assert done.stderr == "error: cannot write the output: No space left on device\n"
 
 
 def test_without_a_kubeconfig_nothing_is_guessed():

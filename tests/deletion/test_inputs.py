@@ -1,10 +1,16 @@
 """Manifests as people have them."""
 
 import json
+import threading
+import tracemalloc
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
+import yaml
 
 from finis import InputError
+from finis._deletion import files
 from finis._deletion.files import read_manifests
 
 A = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a"}, "data": {"k": "é😀"}}
@@ -34,6 +40,20 @@ SAME = {
     )
     + json.dumps(B),
     "anchors": "x: &m {name: a}\n" + YAML.replace("  name: a", "  <<: *m"),
+    "cp1252": YAML.encode("cp1252"),
+    "cp1252 JSON": (
+        json.dumps(A | {"data": {"k": "é"}}, ensure_ascii=False) + json.dumps(B)
+    ).encode("cp1252"),
+    "joined files": f"{YAML_A}---\n\ufeff{YAML_B}",
+    "joined JSON": f"\ufeff{json.dumps(A)}\n\ufeff{json.dumps(B)}\n",
+    "comment on the separator": f"---#a\n{YAML_A}---# b\n{YAML_B}",
+    "the same key twice": YAML.replace("  name: a", "  name: a\n  labels: {}\n  name: 'a'"),
+    "an anchor twice": "x: [&m z, {y: &m a}]\n" + YAML.replace("name: a", "name: *m"),
+    "a merge that the next key overrides": YAML.replace("  name: a", "  <<: {name: z}\n  name: a"),
+    "the first of two merges": YAML.replace("  name: a", "  <<: [{name: a}, {name: z}]"),
+    "a merge that agrees": YAML.replace("  name: a", "  name: a\n  <<: {name: a}"),
+    "a tag": YAML.replace("name: a", "name: !text a"),
+    "JSON escapes": json.dumps([A, B]).replace('"a"', '"\\u0061"').replace("s/v1", "s\\/v1"),
     "odd values": YAML.replace("k: é", "k: =\n  t: 2024-13-45\n  v: !vault x\n  n: 0x_"),
 }
 
@@ -46,7 +66,7 @@ def read(tmp_path, content):
 
 @pytest.mark.parametrize("form", SAME)
 def test_every_form_names_the_same_objects(tmp_path, form):
-    assert [(str(kind), *rest) for kind, *rest, _ in read(tmp_path, SAME[form])] == [
+    assert [(str(kind), *rest) for kind, *rest, _, _ in read(tmp_path, SAME[form])] == [
         ("ConfigMap (v1)", None, "a"),
         ("Deployment (apps/v1)", "x", "b"),
     ]
@@ -65,10 +85,15 @@ BROKEN = {
     "line 1: '../a' cannot be the name": YAML_A.replace(": a", ": ../a"),
     "line 1: '$NS' cannot be the name of a namespace": YAML_B.replace(": x", ": $NS"),
     "line 1: this is no Kubernetes object": "Error: chart not found".replace(":", ""),
-    "line 1: render a kustomization": "apiVersion: kustomize.config.k8s.io/v1\nkind: Component",
+    "line 1: this is a kustomization": "apiVersion: kustomize.config.k8s.io/v1\nkind: Component",
     "line 3: it is not valid JSON": json.dumps(A) + "\n\n" + json.dumps(B)[:-3],
-    "line 1: item 2: the object has no kind": json.dumps([A, {"apiVersion": "v1"}]),
-    "line 6: it is not UTF-8": YAML_A.encode("cp1252"),
+    "line 2: the object has no kind": f'[{json.dumps(A)},\n{{"apiVersion": "v1"}}]',
+    "line 7: metadata is given twice": YAML_A + "metadata: {name: b}",
+    "line 1: name is given twice": json.dumps(A).replace('"a"', '"a", "name": "b"'),
+    "line 5: `<<` contradicts the name": YAML_A.replace("  name: a", "  name: a\n  <<: {name: z}"),
+    "line 4: found undefined alias": YAML_A.replace("name: a", "name: *a"),
+    "metadata.name is over 512": json.dumps(A).replace('"a"', f'"{"a" * 9000}"'),
+    "line 6: a value is over 16 MiB": YAML_A.replace("é", "x" * (17 << 20)),
     "line 6: YAML allows no character '\\x1b'": YAML_A.replace("é", "\x1b"),
     "line 1: it is nested more than 200": "- " * 1_000_000,
     "line 7: ": YAML_A + "x: " + "[" * 1_000_000,
@@ -85,6 +110,62 @@ def test_a_broken_file_is_named_with_its_line(tmp_path, message):
         read(tmp_path, BROKEN[message])
     assert "m.yaml" in str(error.value)
     assert message in str(error.value)
+
+
+def test_aliases_cannot_multiply_objects_across_documents(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_MOST_OBJECTS", 100)
+    document = f"a: &a {json.dumps(A, ensure_ascii=False)}\nkind: List\nitems: [{'*a, ' * 30}]\n"
+    assert len(read(tmp_path, "---\n".join([document] * 3))) == 90
+    with pytest.raises(InputError, match=r"m\.yaml, line 13: the input names over 100 objects"):
+        read(tmp_path, "---\n".join([document] * 4))
+
+
+@pytest.mark.parametrize("dump", [json.dumps, yaml.dump])
+def test_a_list_takes_little_more_memory_than_its_text(dump):
+    item = A | {"data": {f"k{n}": "v" for n in range(100)}}
+    data = dump({"kind": "List", "items": json.loads(json.dumps([item] * 100))}).encode()
+    tracemalloc.start()
+    try:
+        assert len(files.named_in([("list", data)])) == 100
+        assert tracemalloc.get_traced_memory()[1] < 3 * len(data)
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_selector_goes_by_the_labels_in_the_manifests():
+    labelled = "x: &l {app: shop, n: 1}\n" + YAML.replace("  name: a", "  name: a\n  labels: *l")
+    for selector, expected in {"app=shop": ["a"], "!app": ["b"], "app in (x)": []}.items():
+        assert [n.name for n in files.named_in([("m", labelled.encode())], selector)] == expected
+
+
+def test_a_mark_to_keep_is_read(tmp_path):
+    marked = YAML.replace("  name: a", "  name: a\n  annotations: {helm.sh/resource-policy: keep}")
+    assert [named.mark for named in read(tmp_path, marked)] == [
+        "helm.sh/resource-policy: keep",
+        None,
+    ]
+
+
+def test_patterns_commas_and_urls(tmp_path):
+    for name, text in {"a.yaml": YAML_A, "b.yaml": YAML_B, "c,[d].yml": YAML_B}.items():
+        (tmp_path / name).write_text(text)
+
+    def names(source):
+        return "".join(named.name for named in read_manifests([source]))
+
+    assert names(f"{tmp_path}/*.yaml") == names(f"{tmp_path}/a.yaml,{tmp_path}/b.yaml") == "ab"
+    assert names(f"{tmp_path}/c,[d].yml") == "b"
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            host = f"127.0.0.1:{server.server_port}"
+            assert names(f"http://{host}/a.yaml") == "a"
+            with pytest.raises(InputError) as error:
+                names(f"http://me:hunter2@{host}/nope?token=hunter2")
+            assert str(error.value) == f"cannot download http://{host}/nope: HTTP 404"
+        finally:
+            server.shutdown()
 
 
 def test_an_empty_list_names_nothing(tmp_path):

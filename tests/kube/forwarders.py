@@ -118,7 +118,7 @@ async def gateway(plane, *, prefix="", tls=None, accept=None):
     async def handle(request):
         front.paths.append(request.raw_path)
         if front.intercept and (instead := front.intercept(request)) is not None:
-            return instead
+            return await instead if asyncio.iscoroutine(instead) else instead
         if not request.raw_path.startswith(f"{prefix}/"):
             return web.Response(status=404, text="404 page not found")
         headers = {

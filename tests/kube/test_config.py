@@ -8,6 +8,7 @@ from yarl import URL
 import finis
 from finis._base.yaml import load_all
 from finis._kube.config import context_names, load
+from finis._kube.overrides import Overrides
 from finis._kube.proxy import proxy_for
 
 TOKEN = "hunter2"
@@ -44,6 +45,8 @@ def file(tmp_path):
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        f"# für mich\n{CLEAN}".encode("cp1252"),
+        CLEAN.replace("namespace: shop", "namespace: other, <<: {namespace: shop}").encode(),
         f"---\n# mine\n---\n{CLEAN}---\n".encode(),
         json.dumps(load_all(CLEAN.encode())[0], indent="\t").encode("utf-16"),
     ],
@@ -69,7 +72,8 @@ def test_a_file_reads_the_same_however_it_was_saved(file, data):
         (TOKEN, f"!!bool {TOKEN}", "does not fit its YAML type"),
         (TOKEN, f"[{TOKEN}]", r"Expected `str`.*users\[0\].user.token"),
         (TOKEN, f"{TOKEN}\0", "not UTF-8 or UTF-16 text"),
-        (TOKEN, "&a [*a]", "Expected `str`|nested too deeply"),
+        (TOKEN, "&a [*a]", "its aliases expand"),
+        pytest.param(TOKEN, f"[{'a,' * 500_000}]", "over 500,000 values", id="many"),
         ("    token", "\ttoken", "line 18: .*tab"),
         (CLEAN, TOKEN, "not shaped like one"),
         (CLEAN, "", "defines no context"),
@@ -98,6 +102,45 @@ def test_with_no_kubeconfig_nothing_is_guessed(file):
         load(file)
     with pytest.raises(finis.ConfigError, match="Is a directory"):
         load(file.parent)
+
+
+def test_an_endless_file_is_refused():
+    with pytest.raises(finis.ConfigError, match="kubeconfig /dev/zero: it is over 16 MiB"):
+        load("/dev/zero")
+
+
+def test_flags_override_the_file_and_suggestions_leave_out_secrets(file):
+    file.write_text(CLEAN.replace("6443", "6443\n    certificate-authority-data: eA=="))
+    given = Overrides(
+        server="me:pw@other:1", insecure_skip_tls_verify=True, token="pw", as_user="a",
+        as_user_extra=("k=1", "k=2"),
+    )  # fmt: skip
+    config = load(file, None, given)
+    assert (str(config.server), config.user.token) == ("https://other:1", "pw")
+    assert config.cluster.certificate_authority_data == ""
+    assert config.user.as_user_extra == {"k": ["1", "2"]}
+    assert " ".join(config.flags[1:]) == (
+        "--server=https://other:1 --insecure-skip-tls-verify --token=TOKEN --as=a "
+        "--as-user-extra=k=1 --as-user-extra=k=2"
+    )
+    with pytest.raises(finis.ConfigError, match="no user named 'nobody'"):
+        load(file, None, Overrides(user="nobody"))
+
+
+def test_in_a_pod_a_context_without_a_namespace_gets_the_pods(file, monkeypatch):
+    file.write_text(CLEAN.replace("shop", "default"))
+    (file.parent / "token").write_text("pod")
+    (file.parent / "namespace").write_text("ci\n")
+    monkeypatch.setattr("finis._kube.config.SERVICE_ACCOUNT", file.parent)
+    monkeypatch.setenv("POD_NAMESPACE", "builds")
+    assert load(file, "2024-01-01").namespace == "default", "this is no Pod yet"
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "1")
+    assert (load(file).namespace, load(file, "2024-01-01").namespace) == ("default", "builds")
+    monkeypatch.delenv("POD_NAMESPACE")
+    assert load(file, "2024-01-01").namespace == "ci"
+    elsewhere = load(overrides=Overrides(server="https://127.0.0.1:2"))
+    assert not elsewhere.user.token_file, "the Pod's token is for the Pod's cluster alone"
 
 
 def test_yaml_keeps_as_text_what_kubectl_does():

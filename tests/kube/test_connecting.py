@@ -239,7 +239,7 @@ async def test_a_socks_proxy(control_plane, configure, far):
     async with tunnel(control_plane, socks5((b"me", b"pass"))) as proxy:
         url = f"socks5://me:pass@127.0.0.1:{proxy.port}"
         assert await both(control_plane, configure(proxy_url=url)) == "admin"
-        with pytest.raises(finis.Unreachable, match="refuses the user name and password"):
+        with pytest.raises(finis.Unreachable, match=r"proxy refuses: .*password"):
             await whoami(configure(proxy_url=url.replace("pass", "wrong")))
 
 

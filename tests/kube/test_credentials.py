@@ -5,10 +5,12 @@ import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from aiohttp import web
 
 import finis
 from finis._kube import auth, plugin
 from tests.kube.common import b64, both, user_of, whoami
+from tests.kube.forwarders import gateway
 from tests.support import until
 
 V1 = "client.authentication.k8s.io/v1"
@@ -126,6 +128,83 @@ async def test_a_plugins_certificate_is_renewed_on_expiry(control_plane, configu
         runs = len(helper.runs)
         await user_of(kube)
         assert len(helper.runs) == runs
+
+
+async def test_requests_go_on_while_a_plugin_renews(control_plane, configure, helper):
+    end = datetime.now(UTC) + timedelta(hours=1)
+    helper.gives(token=control_plane.token, expirationTimestamp=end.isoformat())
+    async with finis.connect(configure(helper.user())) as kube:
+        await becomes(kube, "admin")
+        identity = await kube._api.transport._credentials.current()
+        assert identity.until < identity.usable < end.timestamp()
+        identity.until = 0
+        helper.gives(token=control_plane.service_account_token("rotated"))
+        helper.script('touch "$AT/began"; until [ -e "$AT/go" ]; do sleep 0.05; done; cat "$AT/$1"')
+        assert (await user_of(kube))["username"] == "admin"
+        await until((helper.folder / "began").exists)
+        assert (await user_of(kube))["username"] == "admin"
+        (helper.folder / "go").touch()
+        await becomes(kube, ACCOUNT)
+
+
+@pytest.mark.parametrize(
+    ("policy", "refusal"),
+    [
+        ("DenyAll", "DenyAll"),
+        ("Denyall", "cannot read kuberc"),
+        ("Allowlist\ncredentialPluginAllowlist: [{name: plugin}]", "not on the"),
+        ("Allowlist\ncredentialPluginAllowlist: [{name: HERE/plugin}]", None),
+        ("Allowlist\ncredentialPluginAllowlist: [{command: HERE/plugin}]", None),
+    ],
+)
+async def test_kuberc_decides_which_plugins_run(
+    control_plane, configure, helper, tmp_path, monkeypatch, policy, refusal
+):
+    helper.gives(token=control_plane.token)
+    (tmp_path / ".kube").mkdir()
+    text = f"credentialPluginPolicy: {policy.replace('HERE', str(tmp_path))}"
+    (tmp_path / ".kube/kuberc").write_text(text)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    if refusal:
+        with pytest.raises(finis.ConfigError, match=refusal):
+            await whoami(configure(helper.user()))
+        assert not helper.runs
+        monkeypatch.setenv("KUBERC", "off")
+    assert await whoami(configure(helper.user())) == "admin"
+
+
+async def test_an_expired_id_token_is_refreshed_once_and_saved(control_plane, configure):
+    fresh, unused, used = control_plane.service_account_token("rotated"), {"first"}, []
+
+    async def issue(request):
+        form = await request.post()
+        if form.get("client_id") != "k8s" or form["refresh_token"] not in unused:
+            return web.Response(status=400)
+        used.append(unused.pop())
+        return web.json_response({"id_token": fresh, "refresh_token": "second"})
+
+    async with gateway(control_plane) as issuer:
+        issuer.intercept = lambda request: (
+            issue(request)
+            if request.method == "POST"
+            else web.json_response({"token_endpoint": f"{issuer.url}/token"})
+        )
+        settings = {
+            "id-token": f"e30.{b64(json.dumps({'exp': 1}).encode())}.x",
+            "refresh-token": "first",
+            "client-id": "k8s",
+            "idp-issuer-url": issuer.url,
+            "idp-certificate-authority-data": b64(issuer.ca),
+        }
+        user = {"auth-provider": {"name": "oidc", "config": settings}}
+        kubeconfig = configure(user)
+        assert await asyncio.gather(whoami(kubeconfig), whoami(kubeconfig)) == [ACCOUNT] * 2
+        assert used == ["first"]
+        assert "refresh-token: second" in kubeconfig.read_text()
+        assert await both(control_plane, kubeconfig) == ACCOUNT
+        with pytest.raises(finis.ConfigError, match="HTTP 400; log in again"):
+            await whoami(configure(user))
+    assert not list(kubeconfig.parent.glob("*.lock"))
 
 
 async def test_a_401_runs_the_plugin_again_once_for_all(control_plane, configure, helper):

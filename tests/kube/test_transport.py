@@ -30,12 +30,13 @@ def ask(wire, **options):
     return wire.request("GET", "/version", what="ask", repeatable=True, **options)
 
 
-async def test_429_is_retried_after_the_time_asked_even_for_a_create(faulty, proxy):
-    proxy.fail(429, retry_after=1, verb="create")
+@pytest.mark.parametrize("code", [429, 503])
+async def test_what_is_turned_away_is_retried_when_asked_even_a_create(faulty, proxy, code):
+    proxy.fail(code, retry_after=1, verb="create")
     started = time.monotonic()
     await faulty.create(config_map("a"))
     assert time.monotonic() - started >= 1
-    assert [request.status for request in proxy.requests()] == [429, 201]
+    assert [request.status for request in proxy.requests()] == [code, 201]
 
 
 async def test_only_what_is_safe_is_repeated(faulty, proxy):
@@ -110,6 +111,41 @@ async def test_before_send_can_stop_a_retry(faulty, proxy):
     with pytest.raises(finis.Refused):
         await ask(faulty._api.transport, before_send=only_once)
     assert proxy.count() == 1
+
+
+@pytest.mark.parametrize("method", ["PUT", "DELETE"])
+async def test_aiohttp_sends_nothing_again_by_itself(faulty, proxy, method):
+    path = f"/api/v1/namespaces/{faulty.namespace}/configmaps/a"
+    await faulty.create(config_map("a"))
+    body = json.dumps(config_map("a") if method == "PUT" else {}).encode()
+    proxy.forget()
+    proxy.drop_reply(verb="write")
+    with pytest.raises(finis.Unreachable):
+        await faulty._api.transport.request(method, path, what="write", body=body, repeatable=False)
+    assert proxy.count() == 1
+
+
+@pytest.mark.parametrize("body", ['{"kind": "Status", "status": "Success", "metadata": {}}', ""])
+async def test_a_delete_whose_reply_proves_nothing_is_followed_by_a_look(
+    control_plane, configure, kube, body
+):
+    there, gone = await kube.create(config_map("a")), await kube.create(config_map("b"))
+    await kube.delete(gone)
+    async with gateway(control_plane) as front:
+        front.intercept = lambda it: web.Response(text=body) if it.method == "DELETE" else None
+        async with finis.connect(configure(server=front.url, ca=front.ca)) as other:
+            assert (await other.delete(there)).uid == there.uid
+            assert await other.delete(gone) is None
+
+
+async def test_hundreds_of_warnings_are_read(control_plane, configure):
+    heard, warnings = [], [("Warning", f'299 - "rule {n}"') for n in range(300)]
+    async with gateway(control_plane) as front:
+        front.intercept = lambda _: web.Response(headers=warnings)
+        kubeconfig = configure(server=front.url, ca=front.ca)
+        async with finis.connect(kubeconfig, on_warning=heard.append) as kube:
+            await ask(kube._api.transport)
+    assert len(heard) == 300
 
 
 async def test_a_cancelled_write_is_reported_as_unsure(faulty, proxy):

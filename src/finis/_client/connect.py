@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from finis._base.errors import InputError
 from finis._client.client import Client
 from finis._kube.api import Api
-from finis._kube.config import KubeconfigPath, impersonate, load
+from finis._kube.config import Config, KubeconfigPath, load
 from finis._kube.discovery import Discovery
+from finis._kube.overrides import Overrides
 from finis._kube.throttle import Throttle
 from finis._kube.transport import Transport
 
 
 @asynccontextmanager
 async def connect(
-    kubeconfig: KubeconfigPath | None = None,
+    kubeconfig: KubeconfigPath | Callable[[], Config] | None = None,
     *,
     context: str | None = None,
     namespace: str | None = None,
@@ -38,6 +38,11 @@ async def connect(
     `concurrency` bounds the requests in flight, watches aside. `qps`, if given, bounds their
     rate, once `burst` of them have gone at once.
     `on_warning` hears each of the server's warnings once; by default they are logged.
+
+    Raises `ConfigError` if the kubeconfig cannot be used, and `InputError` for a senseless option.
+
+        async with finis.connect(namespace="shop") as kube:
+            pods = await kube.list(finis.kinds.Pod)
     """
     if concurrency < 1:
         raise InputError(f"concurrency must be 1 or more, not {concurrency}")
@@ -47,10 +52,11 @@ async def connect(
         raise InputError(f"request_timeout must be 0 seconds or more, not {request_timeout}")
     if not 2 <= watch_timeout <= 86400:
         raise InputError(f"watch_timeout must be from 2 seconds to a day, not {watch_timeout}")
-    if isinstance(as_groups, str):
-        as_groups = [as_groups]
-    config = load(kubeconfig, context)
-    impersonate(config.user, as_user, as_groups)
+    if callable(kubeconfig):  # The command line's, which has more flags to apply.
+        config = kubeconfig()
+    else:
+        groups = (as_groups,) if isinstance(as_groups, str) else tuple(as_groups)
+        config = load(kubeconfig, context, Overrides(as_user=as_user or "", as_groups=groups))
     transport = Transport(
         config,
         request_timeout=request_timeout,
@@ -59,11 +65,8 @@ async def connect(
         throttle=Throttle(qps, burst) if qps else None,
         on_warning=on_warning,
     )
-    given = [("kubeconfig", kubeconfig and os.fspath(kubeconfig)), ("context", context)]
-    given += [("as", as_user), *(("as-group", group) for group in as_groups)]
-    flags = tuple(f"--{name}={value}" for name, value in given if value)
     try:
-        api = Api(transport, Discovery(transport), field_manager, flags=flags)
+        api = Api(transport, Discovery(transport), field_manager, flags=config.flags)
         yield Client(api, namespace or config.namespace)
     finally:
         await transport.close()

@@ -31,9 +31,16 @@ class _Closed(Error):
         super().__init__("the client is closed; use it inside its `with` block")
 
 
+def _is_running_here(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False
+
+
 def _run(loop: asyncio.AbstractEventLoop, start: Callable[[], Awaitable[T]]) -> T:
     """Wait for a call on `loop`. If the wait is interrupted, so is the call."""
-    if asyncio._get_running_loop() is loop:
+    if _is_running_here(loop):
         raise Error("the blocking client would block its own event loop; await `ctx.kube` here")
     tasks: list[asyncio.Future[T]] = []
     done = threading.Event()

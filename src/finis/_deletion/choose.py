@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from finis._base.errors import InputError
+from finis._base.errors import InputError, Refused
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._base.resource import Resource
+from finis._base.selectors import Selector
+from finis._base.text import some_of
+from finis._deletion.absence import require_gone
 from finis._kube.api import Api
 from finis._kube.lookup import look_up, served
 from finis._kube.targets import Target, resolve_targets
@@ -19,13 +23,15 @@ if TYPE_CHECKING:
 
 
 class Choice(NamedTuple):
-    """`namespace` is None without `-n`."""
+    """`namespace` is None without `-n`. `selector` is for TYPEs; manifests come filtered."""
 
     targets: Sequence[Target]
     manifests: Sequence[Named]
     selector: str
     namespace: str | None
     all_namespaces: bool
+    field_selector: str = ""
+    ignore_not_found: bool = True
 
 
 @dataclass
@@ -33,36 +39,67 @@ class Chosen:
     objects: list[Object] = field(default_factory=list)
     absent: list[Ref] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    #: The UIDs that were typed as TYPE/NAME. The rest were reached by -f, -l or --all.
+    by_name: set[str] = field(default_factory=set)
+    #: By UID, the marks to keep an object that its manifest has. The live object may lack them.
+    marked: dict[str, str] = field(default_factory=dict)
 
 
 async def choose(api: Api, choice: Choice, default_namespace: str) -> Chosen:
     chosen = Chosen()
-    refs = await _from_manifests(api, choice, default_namespace, chosen)
+    marks = await _from_manifests(api, choice, default_namespace, chosen)
+    typed = []
     for resource, name in await resolve_targets(api, choice.targets, writing=True):
         _check_deletable(resource)
         if name:
-            refs.append(_ref(resource, default_namespace, name))
-        else:
-            namespace = None if choice.all_namespaces else default_namespace
-            chosen.objects += await api.list(
-                resource, namespace, selector=choice.selector, metadata_only=True
+            typed.append(_ref(resource, default_namespace, name))
+            continue
+        if choice.namespace and not resource.namespaced:
+            raise Refused(
+                f"{resource.name} are cluster-scoped, so -n {choice.namespace} would not limit "
+                "them; name each one, or delete them in a command without -n"
             )
-            if choice.namespace and not resource.namespaced:
-                chosen.warnings.append(
-                    f"{resource.name} are cluster-scoped: -n does not limit them"
-                )
+        chosen.objects += await api.list(
+            resource,
+            None if choice.all_namespaces else default_namespace,
+            selector=choice.selector,
+            field_selector=choice.field_selector,
+            metadata_only=True,
+        )
+    refs = [*marks, *typed]
     found = await look_up(api, refs)
     chosen.objects += (found[ref] for ref in refs if ref in found)
+    chosen.by_name = {found[ref].uid for ref in typed if ref in found}
+    chosen.marked = {found[ref].uid: mark for ref, mark in marks.items() if mark and ref in found}
     chosen.absent = list(dict.fromkeys(chosen.absent + [ref for ref in refs if ref not in found]))
+    if chosen.absent and not choice.ignore_not_found:
+        raise InputError(f"not found, so nothing was deleted: {some_of(chosen.absent, 5)}")
     return chosen
+
+
+async def still_matches(api: Api, choice: Choice, obj: Object) -> bool:
+    """Whether the selectors would choose `obj`, which is a fresh state of a chosen object."""
+    if not Selector(choice.selector).matches(obj.labels):
+        return False
+    if not choice.field_selector:
+        return True
+    name = re.sub(r"[\\,=]", r"\\\g<0>", obj.name)
+    listed = await api.list(
+        await api.resource(obj.kind),
+        obj.namespace,
+        field_selector=f"metadata.name={name},{choice.field_selector}",
+        metadata_only=True,
+    )
+    return any(other.uid == obj.uid for other in listed)
 
 
 async def _from_manifests(
     api: Api, choice: Choice, default_namespace: str, chosen: Chosen
-) -> list[Ref]:
-    refs = []
+) -> dict[Ref, str | None]:
+    """The objects of served kinds, each with its mark."""
+    refs: dict[Ref, str | None] = {}
     resources = {}
-    for kind, namespace, name, where in choice.manifests:
+    for kind, namespace, name, where, mark in choice.manifests:
         if kind not in resources:
             resources[kind] = await served(api, kind)
             if not resources[kind]:
@@ -77,12 +114,14 @@ async def _from_manifests(
                 f"{where}: {kind.kind} {name} is in namespace {namespace}, "
                 f"but -n says {choice.namespace}; leave -n out"
             )
-        refs.append(_ref(resource, namespace or default_namespace, name))
+        ref = _ref(resource, namespace or default_namespace, name)
+        refs[ref] = mark or refs.get(ref)
     return refs
 
 
 async def _not_served(api: Api, kind: Kind, where: str) -> str:
     """The warning. A kind that is merely misspelt must not pass for one that has gone."""
+    await require_gone(api, kind)
     warning = f"{where}: the cluster serves {kind} in no version, so it counts as absent"
     resources, _ = await api.discovery.resources()
     alike = [r.kind for r in resources if r.kind.kind.lower() == kind.kind.lower()]

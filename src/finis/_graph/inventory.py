@@ -29,6 +29,7 @@ _KEEP = {
     "client.lifecycle.config.k8s.io/deletion": ("detach",),
     "kapp.k14s.io/delete-strategy": ("orphan",),
 }
+KEEP_KEYS = frozenset(_KEEP)
 
 
 class Item(NamedTuple):

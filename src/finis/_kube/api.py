@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import builtins
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import msgspec
 from finis._base.errors import (
     ApiError,
     Expired,
+    Forbidden,
     InputError,
     NotFound,
     NotServed,
@@ -24,7 +26,7 @@ from finis._base.objects import Object, describe, is_removed
 from finis._base.resource import Resource, url_path
 from finis._kube.discovery import Discovery
 from finis._kube.transport import JSON, Transport
-from finis._kube.writes import Observer, expected_version, may_have_landed
+from finis._kube.writes import Observer, deleted_as, expected_version, may_have_landed
 from finis._kube.writes import Patch as Patch
 
 METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
@@ -284,14 +286,17 @@ class Api:
             if observer and may_have_landed(error):
                 observer.unsure(resource, obj.namespace, obj.name)
             raise
-        # The reply is a Status, or the object, whether it lingers or not.
-        reply = Object(resource.kind, body)
-        lingers = reply.uid == obj.uid and reply.deleting is not None and not is_removed(reply)
-        if observer and lingers:
+        reply = deleted_as(obj, body)
+        if reply is obj and not dry_run:
+            # It may go some time after a DELETE that showed nothing, as OpenShift's Projects do.
+            with suppress(Forbidden):
+                reply = await self.find(resource, obj.namespace, obj.name)
+            reply = reply if reply and reply.uid == obj.uid else None
+        if observer and reply:
             observer.wrote(reply, alone=False)
         elif observer:
             observer.removed(obj)
-        return reply if lingers else None
+        return reply
 
     async def _write(
         self,

@@ -8,28 +8,36 @@ import math
 import ssl
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import quote
 
 from multidict import CIMultiDict
 
 from finis._base.errors import ConfigError
-from finis._kube import plugin, tls
+from finis._kube import kuberc, plugin, tls
 from finis._kube.config import Config
-from finis._kube.kubeconfig import User
+from finis._kube.kubeconfig import AuthProvider, User
 
 # How often files are read again. The kubelet replaces a token two minutes or more before its end.
 REREAD = 60.0
-# A plugin's credential is renewed this long before its end, so that it does not expire in flight.
-_MARGIN = 10.0
+# A plugin is run again this long before its credential ends, which is used meanwhile.
+_AHEAD = 60.0
+# A credential is last used this long before its end, so that it does not expire in flight.
+_MARGIN = 2.0
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Identity:
-    """What one set of credentials adds to a request. `until` is wall time: laptops sleep."""
+    """What one set of credentials adds to a request.
+
+    From `until` it is renewed, and up to `usable` requests need not wait for that. Both are wall
+    time: laptops sleep.
+    """
 
     common: CIMultiDict[str]
     tls: ssl.SSLContext | bool
     until: float
+    usable: float = 0
     _built: dict[tuple[str, str | None], CIMultiDict[str]] = field(default_factory=dict)
 
     def headers(self, accept: str, content_type: str | None) -> CIMultiDict[str]:
@@ -47,31 +55,46 @@ class Credentials:
         self._common = _common_headers(config)
         self._identity: Identity | None = None
         self._material: tuple[bytes, bytes, bytes] | None = None
-        self._lock = asyncio.Lock()
-        self._renewals = 0
-        self._failure: ConfigError | None = None
+        self._renewal: asyncio.Task[Identity | ConfigError] | None = None
 
     async def current(self) -> Identity:
-        identity = self._identity
-        if identity is not None and time.time() < identity.until:
+        identity, now = self._identity, time.time()
+        if identity is not None and now < identity.until:
+            return identity
+        if identity is not None and now < identity.usable:
+            # A plugin may take longer than a leader can go without renewing its Lease.
+            self._renewing()
             return identity
         return await self.renew(identity)
 
     async def renew(self, stale: Identity | None) -> Identity:
         """What follows `stale`, which is `stale` itself if its sources still say the same."""
-        renewals = self._renewals
-        async with self._lock:
-            # Callers that waited together share one run of a plugin, and its failure too.
-            if self._renewals == renewals and self._identity is stale:
-                try:
-                    self._identity, self._failure = await self._obtain(), None
-                except ConfigError as error:
-                    self._failure = error
-                self._renewals += 1
-            if self._failure:
-                raise self._failure
-            assert self._identity is not None
+        if self._identity is not None and self._identity is not stale:
             return self._identity
+        # Callers share one run of a plugin, and its failure too.
+        outcome = await asyncio.shield(self._renewing())
+        if isinstance(outcome, ConfigError):
+            raise outcome
+        return outcome
+
+    async def close(self) -> None:
+        if self._renewal:
+            self._renewal.cancel()
+            await asyncio.wait([self._renewal])
+
+    def _renewing(self) -> asyncio.Task[Identity | ConfigError]:
+        if self._renewal is None or self._renewal.done():
+            self._renewal = asyncio.create_task(self._attempt())
+        return self._renewal
+
+    async def _attempt(self) -> Identity | ConfigError:
+        try:
+            self._identity = await self._obtain()
+        except ConfigError as error:
+            if (old := self._identity) and time.time() < old.usable:
+                old.until = (time.time() + old.usable) / 2
+            return error
+        return self._identity
 
     async def _obtain(self) -> Identity:
         cluster, user, old = self._config.cluster, self._config.user, self._identity
@@ -79,6 +102,9 @@ class Credentials:
             # Like kubectl, send no credentials in the clear.
             return old or Identity(self._common, True, math.inf)
         until = time.time() + REREAD
+        provider = None if user.token or user.token_file or user.username else user.auth_provider
+        if provider and provider.name == "oidc":
+            until = min(until, await _refresh_id_token(provider))
         try:
             authorization = _authorization(user)
             certificate = tls.read(
@@ -93,19 +119,23 @@ class Credentials:
             # Caught in the middle of a rotation; what we hold may well be good still.
             old.until = time.time() + 1
             return old
+        kuberc.check_plugin(user.exec.command, self._config.kuberc)
         issued = await plugin.run(user.exec, cluster)
-        until = math.inf
+        until = end = math.inf
         if issued.expiration_timestamp:
             # At least a second: a plugin may hand out its cached token to the very end, and
             # clocks differ. The server's 401 has the last word.
-            left = issued.expiration_timestamp.timestamp() - time.time()
-            until = time.time() + max(1.0, left - min(_MARGIN, left / 2))
-        return self._identify(
+            end = issued.expiration_timestamp.timestamp()
+            left = end - time.time()
+            until = time.time() + max(1.0, left - min(_AHEAD, left / 2))
+        identity = self._identify(
             _bearer(issued.token, "the plugin's token") if issued.token else "",
             (issued.client_certificate_data or "").encode(),
             (issued.client_key_data or "").encode(),
             until,
         )
+        identity.usable = end - _MARGIN
+        return identity
 
     def _identify(
         self, authorization: str, certificate: bytes, key: bytes, until: float
@@ -128,6 +158,16 @@ class Credentials:
         return Identity(headers, context, until)
 
 
+async def _refresh_id_token(provider: AuthProvider) -> float:
+    """Renew the id-token if that is due, and return when it will be due next."""
+    from finis._kube import oidc  # Few need it, and urllib takes time to import.
+
+    if oidc.expiry(provider.config.get("id-token", "")) - oidc.MARGIN < time.time():
+        path, user = provider.origin
+        provider.config["id-token"] = await asyncio.to_thread(oidc.refresh, Path(path), user)
+    return max(time.time() + 1, oidc.expiry(provider.config["id-token"]) - oidc.MARGIN)
+
+
 def _authorization(user: User) -> str:
     if user.token_file:
         try:
@@ -137,7 +177,7 @@ def _authorization(user: User) -> str:
             if not user.token:
                 raise
     if user.token:
-        return _bearer(user.token, "the kubeconfig's token")
+        return _bearer(user.token, "the token")
     if user.username:
         return "Basic " + base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
     if provider := user.auth_provider:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,9 @@ from yaml import YAMLError
 
 from finis._base import yaml
 from finis._base.errors import ConfigError
+
+MOST_BYTES = 16 << 20
+_MOST_VALUES = 500_000
 
 
 class _Entry(msgspec.Struct, rename="kebab"):
@@ -56,6 +60,8 @@ class Exec(_Entry, rename="camel"):
 class AuthProvider(_Entry):
     name: str = ""
     config: dict[str, str] = {}
+    # Where new tokens are saved: the file, and the user's name in it. Set on reading, never read.
+    origin: tuple[str, str] = ("", "")
 
 
 class User(_Entry):
@@ -119,39 +125,51 @@ def merge(paths: Sequence[Path]) -> Kubeconfig:
     return merged
 
 
+def read_documents(path: Path, what: str) -> list[Any]:
+    """The documents of a YAML or JSON file of settings, without what is null."""
+    # Always `from None`: the errors of parsers quote the file, tokens and all.
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+        if len(data) <= MOST_BYTES:
+            return list(_without_nulls(_parse(data)))
+        why = f"it is over {MOST_BYTES >> 20} MiB, which is too large for one"
+    except OSError as error:
+        why = str(error.strerror)
+    except YAMLError as error:
+        why = yaml.problem(error)
+    except RecursionError:
+        why = "it is nested too deeply"
+    except (ValueError, LookupError, AttributeError):  # What PyYAML's constructors let through.
+        why = "a value does not fit its YAML type"
+    raise ConfigError(f"cannot read {what} {path}: {why}") from None
+
+
 def _read(path: Path) -> _File:
     def broken(why: object) -> ConfigError:
         return ConfigError(f"cannot read kubeconfig {path}: {why}")
 
-    # Always `from None`: the errors of parsers quote the file, tokens and all.
     try:
-        file = msgspec.convert(_without_nulls(_parse(path.read_bytes())), _File)
-    except OSError as error:
-        raise broken(error.strerror) from None
-    except YAMLError as error:
-        raise broken(yaml.problem(error)) from None
+        # Like kubectl, take the first document.
+        file = msgspec.convert(next(iter(read_documents(path, "kubeconfig")), {}), _File)
     except msgspec.ValidationError as error:
         raise broken(f"it is not shaped like one: {error}") from None
-    except RecursionError:
-        raise broken("it is nested too deeply") from None
-    except (ValueError, LookupError, AttributeError):  # What PyYAML's constructors let through.
-        raise broken("a value does not fit its YAML type") from None
     if file.kind != "Config":
         raise broken(f"its kind is {file.kind!r}, not 'Config'")
     for section in ("clusters", "users", "contexts"):
-        names = [entry.name for entry in getattr(file, section)]
-        if twice := next((name for name in names if names.count(name) > 1), None):
+        names = Counter(entry.name for entry in getattr(file, section))
+        if twice := next((name for name in names if names[name] > 1), None):
             raise broken(f"two of its {section} are named {twice!r}; rename or remove one")
-    _anchor(file, path.absolute().parent)
+    _anchor(file, path.absolute())
     return file
 
 
-def _parse(data: bytes) -> Any:
-    # JSON first: YAML forbids the tabs that may indent it.
-    with suppress(ValueError):
-        return json.loads(data)
-    # Like kubectl, take the first document.
-    return next((document for document in yaml.load_all(data) if document is not None), {})
+def _parse(data: bytes) -> list[Any]:
+    # JSON first: YAML forbids the tabs that may indent it. Its punctuation bounds its values.
+    if data.count(b",") + data.count(b"[") + data.count(b"{") <= _MOST_VALUES:
+        with suppress(ValueError):
+            return [json.loads(yaml.as_utf8(data))]
+    return yaml.load_all(data, most=_MOST_VALUES)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -163,15 +181,17 @@ def _without_nulls(value: Any) -> Any:
     return value
 
 
-def _anchor(file: _File, folder: Path) -> None:
+def _anchor(file: _File, origin: Path) -> None:
     """Make paths relative to the file that names them."""
 
     def absolute(path: str) -> str:
-        return str(folder / path) if path else ""
+        return str(origin.parent / path) if path else ""
 
     for entry in file.clusters:
         entry.cluster.certificate_authority = absolute(entry.cluster.certificate_authority)
-    for user in (entry.user for entry in file.users):
+    for name, user in ((entry.name, entry.user) for entry in file.users):
+        if user.auth_provider:
+            user.auth_provider.origin = (str(origin), name)
         user.token_file = absolute(user.token_file)
         user.client_certificate = absolute(user.client_certificate)
         user.client_key = absolute(user.client_key)

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from finis._base.errors import ConfigError
-from finis._kube.kubeconfig import Cluster
+from finis._kube.kubeconfig import MOST_BYTES, Cluster
 
 
 def read(field: str, path: str, inline: str = "") -> bytes:
@@ -21,11 +21,17 @@ def read(field: str, path: str, inline: str = "") -> bytes:
     try:
         if inline:
             return base64.b64decode("".join(inline.split()), validate=True)
-        return Path(path).read_bytes() if path else b""
+        if not path:
+            return b""
+        with Path(path).open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"cannot read the {field} {path}: {error.strerror}") from None
     except ValueError:
         raise ConfigError(f"the kubeconfig's {field}-data is not base64") from None
+    if len(data) > MOST_BYTES:
+        raise ConfigError(f"cannot read the {field} {path}: it is over {MOST_BYTES >> 20} MiB")
+    return data
 
 
 def authority(cluster: Cluster) -> bytes:
@@ -46,7 +52,7 @@ def context(trusted: bytes, *, verify: bool, certificate: bytes, key: bytes) -> 
         if trusted:
             raise ConfigError(
                 "the cluster has both a certificate-authority and insecure-skip-tls-verify; "
-                "remove one from the kubeconfig"
+                "remove one of them"
             )
         tls.check_hostname = False
         tls.verify_mode = ssl.CERT_NONE

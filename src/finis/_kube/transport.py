@@ -26,9 +26,8 @@ from finis._base.text import printable
 from finis._kube import startup
 from finis._kube.auth import Credentials, Identity
 from finis._kube.config import Config
-from finis._kube.pool import Pool
+from finis._kube.pool import Pool, SocksPool, send_once
 from finis._kube.proxy import proxy_for
-from finis._kube.socks import SocksPool
 from finis._kube.status import explain, failure
 from finis._kube.throttle import Throttle
 
@@ -101,7 +100,9 @@ class Transport:
         return other
 
     async def close(self) -> None:
-        await asyncio.gather(*(session.close() for session in self._sessions))
+        await asyncio.gather(
+            self._credentials.close(), *(session.close() for session in self._sessions)
+        )
 
     def count_requests(self, counter: Callable[[str, int], None]) -> None:
         """Tell `counter` each attempt's method (or WATCH) and status, which is 0 for no answer."""
@@ -181,7 +182,7 @@ class Transport:
                     if reply.status < 300:
                         return content
                     error = _refusal(what, reply, content, sensitive)
-                    retries, asked = _retries(error, repeatable), _retry_after(reply)
+                    retries, asked = _retries(error, reply, repeatable), _retry_after(reply)
             if isinstance(error, ApiError) and error.code == 401 and not renewed:
                 renewed = True
                 if await self._credentials.renew(identity) is not identity:
@@ -265,9 +266,9 @@ class Transport:
             cookie_jar=aiohttp.DummyCookieJar(),
             # The server's warnings are headers, and there can be many, and long ones.
             max_field_size=1 << 18,
+            max_headers=10_000,
+            middlewares=(send_once,),
         )
-        # aiohttp would send a PUT or a DELETE again by itself, behind the back of `before_send`.
-        session._retry_connection = False
         self._sessions.append(session)
         return session
 
@@ -366,8 +367,10 @@ def _refusal(what: str, reply: aiohttp.ClientResponse, content: bytes, sensitive
     return error
 
 
-def _retries(error: ApiError, repeatable: bool) -> int:
-    if error.code == 429:
+def _retries(error: ApiError, reply: aiohttp.ClientResponse, repeatable: bool) -> int:
+    # Turned away unread, as by a server that is shutting down. A 500 or a 504 may also carry
+    # Retry-After, but comes of a time-out, after which a write may still land.
+    if error.code == 429 or (error.code == 503 and "Retry-After" in reply.headers):
         return _RETRIES_WHEN_THROTTLED
     # A webhook that is down stays down, and each attempt may wait out its whole time limit.
     passing = error.code in (500, 502, 503, 504) and "webhook" not in error.message

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import msgspec
+
 from finis._base.errors import ApiError, Conflict, NotFound
-from finis._base.objects import Object
+from finis._base.objects import Object, is_removed
 from finis._base.resource import Resource
+from finis._kube.status import failure
 
 Patch = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -34,6 +37,35 @@ def expected_version(content: Patch) -> str | None:
         return (content.get("metadata") or {}).get("resourceVersion") or None
     path = "/metadata/resourceVersion"
     return next((step.get("value") for step in content if step.get("path") == path), None)
+
+
+class _Uid(msgspec.Struct):
+    uid: str = ""
+
+
+class _DeleteReply(msgspec.Struct):
+    kind: str = ""
+    status: msgspec.Raw = msgspec.Raw()
+    metadata: _Uid | None = None
+    details: _Uid | None = None
+
+
+def deleted_as(obj: Object, body: bytes) -> Object | None:
+    """What the reply to a DELETE shows: the object as it lingers, or None if it has gone.
+
+    A reply that proves neither gives `obj` itself.
+    """
+    try:
+        reply = msgspec.json.decode(body, type=_DeleteReply)
+    except ValueError:
+        return obj
+    if reply.kind == "Status" and bytes(reply.status) == b'"Failure"':
+        raise failure(f"delete {obj}", 0, body)
+    if reply.metadata and reply.metadata.uid == obj.uid:
+        state = Object(obj.kind, body)
+        return state if state.deleting and not is_removed(state) else None
+    # The API server's own storage names the UID that it removed.
+    return None if reply.details and reply.details.uid == obj.uid else obj
 
 
 def may_have_landed(error: BaseException) -> bool:

@@ -3,15 +3,15 @@
 import gc
 import sys
 
+from finis.cli.pipe import name_output_in_errors, write_last
 from finis.cli.table import HELP_FLAGS, overview
 
 
 def main() -> int:
     args = sys.argv[1:]
+    name_output_in_errors()
     # Importing click takes longer than kubectl takes to start, and the overview needs none of it.
     if len(args) == 1 and args[0] in HELP_FLAGS:
-        from finis.cli.pipe import write_last
-
         return write_last(overview())
 
     from finis.cli.root import run

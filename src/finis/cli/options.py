@@ -5,27 +5,34 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
+from finis._base.durations import parse_duration
 from finis._base.errors import InputError
 from finis.cli.connection import Connection
 
-if TYPE_CHECKING:
-    pass
-
 T = TypeVar("T")
+
+# kubectl's rarer connection flags, which would crowd a command's own out of its help.
+_RARE = (
+    "--cluster", "--user", "--token", "--username", "--password", "--as-uid", "--tls-server-name",
+    "--certificate-authority", "--client-certificate", "--client-key", "--kuberc",
+)  # fmt: skip
+_RARE_FLAGS = ("--insecure-skip-tls-verify", "--disable-compression", "--warnings-as-errors")
+# Scripts carry these, and they change no outcome.
+_IGNORED = (("--cache-dir",), ("-v", "--v"))
 
 # What may also stand before the command's name: options with a value, and flags.
 LEADING_OPTIONS = frozenset(
-    ("--kubeconfig", "--context", "-n", "--namespace", "--as", "--as-group", "--request-timeout")
-) | {"-l", "--selector", "-o", "--output"}
-LEADING_FLAGS = frozenset(("-A", "--all-namespaces"))
-
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_NUMBER = r"[0-9]+(?:\.[0-9]+)?|\.[0-9]+"
-_TERM = rf"({_NUMBER})(ms|[smhd])"
+    ("--kubeconfig", "--context", "-n", "--namespace", "-s", "--server", "--request-timeout")
+).union(
+    ("--as", "--as-group", "--as-user-extra", "-l", "--selector", "-o", "--output"),
+    _RARE,
+    *_IGNORED,
+)
+LEADING_FLAGS = frozenset(("-A", "--all-namespaces", *_RARE_FLAGS))
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg]
@@ -38,33 +45,30 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
     ) -> float:
         if not isinstance(value, str):
             return float(value)
-        text = f"{value}s" if re.fullmatch(_NUMBER, value) else value
-        seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_TERM, text))
-        # Go's limit too, about 290 years. Far beyond it, dates overflow.
-        if not re.fullmatch(f"(?:{_TERM})+", text) or seconds > 9e9:
-            self.fail(f"{value!r} is no duration, such as 90s, 5m or 1h30m", param, ctx)
+        try:
+            seconds = parse_duration(
+                f"{value}s" if re.fullmatch(r"[0-9]*\.?[0-9]+", value) else value
+            )
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+        if seconds < 0:
+            self.fail(f"{value!r} is negative", param, ctx)
         return seconds
 
 
 DURATION = Duration()
 
 
-def _short_value(value: str) -> str:
-    # kubectl reads `-n=shop` as `-n shop`; click keeps the sign.
-    return value.removeprefix("=")
-
-
 def check_namespace(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
     if value is None:
         return None
-    value = _short_value(value)
     # An empty one is mostly an unset shell variable, and must not fall back to another namespace.
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", value):
         raise click.BadParameter(f"{value!r} is no namespace: use a-z, 0-9 and '-'")
     return value
 
 
-def _not_empty(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+def not_empty(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
     if value == "":
         raise click.BadParameter("it is empty")
     return value
@@ -76,7 +80,7 @@ def _selector(ctx: click.Context, param: click.Parameter, value: str | None) -> 
     from finis._base.selectors import Selector
 
     try:
-        selector = str(Selector(_short_value(value)))
+        selector = str(Selector(value))
     except InputError as error:
         raise click.BadParameter(str(error)) from None
     if not selector:
@@ -85,9 +89,15 @@ def _selector(ctx: click.Context, param: click.Parameter, value: str | None) -> 
 
 
 def _wants_json(ctx: click.Context, param: click.Parameter, value: str | None) -> bool:
-    if value is not None and _short_value(value) != "json":
+    if value is not None and value != "json":
         raise click.BadParameter(f"{value!r} is no output format; there is 'json'")
     return value is not None
+
+
+def _effects(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> frozenset[str]:
+    known = click.Choice(["data", "address", "cascade", "outside", "kept", "stranded"])
+    words = (word.strip() for value in values for word in value.split(","))
+    return frozenset(known.convert(word, param, ctx) for word in words)
 
 
 def _completer(name: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
@@ -117,17 +127,29 @@ _CONNECTION_OPTIONS = (
         "--kubeconfig",
         type=click.Path(readable=False),
         metavar="FILE",
-        callback=_not_empty,
+        callback=not_empty,
         help="Use this file, not $KUBECONFIG or ~/.kube/config.",
     ),
     click.option(
         "--context",
         metavar="NAME",
-        callback=_not_empty,
+        callback=not_empty,
         shell_complete=_completer("contexts"),
         help="Use this context, not the current one.",
     ),
-    click.option("--as", "as_user", metavar="USER", callback=_not_empty, help="Act as this user."),
+    click.option(
+        "-s",
+        "--server",
+        metavar="URL",
+        callback=not_empty,
+        help="Use this API server. --token, --user, --cluster and kubectl's other connection "
+        "flags work too.",
+    ),
+    *(click.option(name, hidden=True, callback=not_empty) for name in _RARE),
+    *(click.option(name, hidden=True, is_flag=True) for name in _RARE_FLAGS),
+    *(click.option(*names, hidden=True, expose_value=False) for names in _IGNORED),
+    click.option("--as-user-extra", hidden=True, multiple=True),
+    click.option("--as", "as_user", metavar="USER", callback=not_empty, help="Act as this user."),
     click.option(
         "--as-group", "as_groups", metavar="GROUP", multiple=True, help="Act as this group, too."
     ),
@@ -176,6 +198,21 @@ json_option = click.option(
     callback=_wants_json,
     shell_complete=lambda ctx, param, incomplete: ["json"],
     help="Print one JSON document.",
+)
+timeout_option = click.option(
+    "--timeout",
+    type=DURATION,
+    default="5m",
+    show_default=True,
+    help="How long to wait in all; 0 for no limit.",
+)
+refuse_option = click.option(
+    "--refuse",
+    multiple=True,
+    metavar="EFFECT,...",
+    callback=_effects,
+    help="Exit with 2, even with --yes, if the cost includes one of these: data, address, "
+    "cascade, outside, kept, stranded.",
 )
 dry_run_option = click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")

@@ -15,6 +15,7 @@ from finis._base.text import printable
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from finis._base.objects import Ref
     from finis._base.resource import Unseen
 
 # Text, or text and a style: "bold", "dim", a colour, or several of those with spaces between.
@@ -31,6 +32,12 @@ def is_fancy(*, stderr: bool = False) -> bool:
 def say(*parts: Part) -> None:
     """One line of the result, on standard output."""
     click.echo(_line(parts, is_fancy()))
+
+
+def say_name(ref: Ref) -> None:
+    """One line of `-o name`, as kubectl prints it: `deployment.apps/web`."""
+    group = ref.api_version.rpartition("/")[0]
+    say(f"{ref.kind.lower()}{group and '.'}{group}/{ref.name}")
 
 
 def note(*parts: Part) -> None:

@@ -13,6 +13,7 @@ import click
 from finis.cli.errors import report
 from finis.cli.options import LEADING_FLAGS, LEADING_OPTIONS
 from finis.cli.pipe import write_last
+from finis.cli.spelling import respell
 from finis.cli.table import COMMANDS, HELP_FLAGS, overview
 
 if TYPE_CHECKING:
@@ -39,7 +40,8 @@ class _Root(click.Group):
 
             close = " or ".join(get_close_matches(args[0], COMMANDS))
             ctx.fail(f"no such command: {args[0]!r}" + (close and f"; did you mean {close}?"))
-        return super().resolve_command(ctx, args)
+        name, command, rest = super().resolve_command(ctx, args)
+        return name, command, respell(command, rest) if command else rest
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         moved = _command_first(args)
@@ -66,7 +68,7 @@ def _command_first(args: list[str]) -> list[str]:
         joined = word.partition("=")[0] if word.startswith("--") else word[:2]
         if word in LEADING_OPTIONS:
             index += 2
-        elif word in LEADING_FLAGS or joined in LEADING_OPTIONS:
+        elif joined in LEADING_FLAGS | LEADING_OPTIONS:
             index += 1
         else:
             return [word, *args[:index], *args[index + 1 :]]
@@ -96,4 +98,4 @@ def run(args: list[str]) -> int:
             root.invoke(ctx)
     except BaseException as error:
         code = report(error)
-    return write_last() or code
+    return write_last(quiet=code != 0) or code
