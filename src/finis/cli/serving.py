@@ -28,6 +28,7 @@ class Serving(NamedTuple):
     listen: str | None = None
     log_format: str | None = None
     log_level: str | None = None
+    # Only where there are several. One is in `Connection`, as for every other command.
     namespaces: tuple[str, ...] = ()
 
     def set_up_logging(self) -> None:
@@ -123,6 +124,8 @@ def serving_options(
         if len(serving.namespaces) > 1 and not several_namespaces:
             raise click.UsageError("this command takes one -n: start it once for each namespace")
         first = serving.namespaces[0] if serving.namespaces else None
+        if len(serving.namespaces) == 1:
+            serving = serving._replace(namespaces=())
         return function(*args, serving=serving, namespace=first, **params)
 
     declared = vars(command)["__click_params__"]
