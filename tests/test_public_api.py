@@ -14,9 +14,9 @@ EXPORTS = {
         ApiError Blocked Blocker Cache Change Client ConfigError Conflict Context Controller Crd
         DONE Diagnosis Done Error Finalizer FinalizerOwner Forbidden InputError Invalid InvalidSpec
         JobFailed Key Kind Loop LoopContext NamespaceTerminating NotFound NotOwned NotServed Object
-        OwnerReference PassOutcome Ref Refused Remedy Resource Said Selector Stuck Unauthorized
-        Unreachable Unseen Wait Watch connect is_builtin_finalizer known_finalizer
-        optional run serve
+        OwnerReference PassOutcome Protection ProtectionChange Ref Refused Remedy Resource Said
+        Selector Stuck Unauthorized Unreachable Unseen Wait Watch connect is_builtin_finalizer
+        known_finalizer optional run serve
     """,
     "finis.sync": "Client connect",
     "finis.testing": """

@@ -37,10 +37,12 @@ if TYPE_CHECKING:
     from finis._controller.errors import JobFailed, NotOwned
     from finis._deletion.errors import Stuck
     from finis._diagnosis.result import Blocker, Diagnosis, FinalizerOwner, Remedy, Said
+    from finis._graph.protection import Protection
     from finis._loop.cache import Cache
     from finis._loop.context import LoopContext
     from finis._loop.key import Key
     from finis._loop.loop import Loop, Watch
+    from finis._protect.result import ProtectionChange
     from finis._run.program import run
     from finis._run.serve import serve
 
@@ -80,6 +82,8 @@ __all__ = [
     "Object",
     "OwnerReference",
     "PassOutcome",
+    "Protection",
+    "ProtectionChange",
     "Ref",
     "Refused",
     "Remedy",
@@ -101,6 +105,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "_protect.result": "ProtectionChange",
+    "_graph.protection": "Protection",
     "_diagnosis.result": "Blocker Diagnosis FinalizerOwner Remedy Said",
     "_base.errors": (
         "ApiError Blocked ConfigError Conflict Error Forbidden InputError Invalid "

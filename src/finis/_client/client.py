@@ -14,6 +14,7 @@ from finis._base.objects import Change, Object, Ref
 from finis._base.resource import Resource, Unseen
 from finis._base.selectors import Selector, SelectorLike
 from finis._client.events import Events
+from finis._client.guarding import Guarding
 from finis._diagnosis.result import Diagnosis, FinalizerOwner
 from finis._kube.api import Api, Patch
 from finis._kube.delete import delete_object
@@ -24,7 +25,7 @@ from finis._kube.watch import changes
 _PROPAGATION = {"background": "Background", "foreground": "Foreground", "orphan": "Orphan"}
 
 
-class Client:
+class Client(Guarding):
     """A connection to one cluster.
 
     Where a method takes `namespace`, None means `self.namespace`, the context's. Where it takes an

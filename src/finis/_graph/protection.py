@@ -119,7 +119,7 @@ def refusal(ref: Ref, protections: Sequence[Protection]) -> str:
     what = "it is protected"
     if key(first.object) != key(ref):
         what = f"it would take along {first.object}, which is protected"
-    more = f" ({len(others):,} more: see `finis protect --list -A`)" if others else ""
+    more = f" ({len(others):,} more: see `finis protect --list`)" if others else ""
     return f"{what}: {first.reason}. To lift that: {first.command}{more}"
 
 

@@ -10,6 +10,10 @@ _SECTIONS = {
         "sweep": "Remove stale finalizers, with a plan and a journal",
         "restore": "Put back the finalizers that a sweep removed",
     },
+    "Preventing trouble": {
+        "protect": "Have the API server refuse to delete objects",
+        "unprotect": "Let protected objects be deleted again",
+    },
     "Controllers": {
         "run": "Run the controllers in a Python file or module",
         "release": "Release children's finalizers when their parent is deleted",

@@ -1,0 +1,1 @@
+"""`finis protect` and `finis unprotect`: deletions that the API server refuses."""
