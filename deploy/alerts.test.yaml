@@ -23,6 +23,19 @@ tests:
       - expr: 'count(ALERTS{alertname="FinisPossibleLeak",alertstate="firing"})'
         eval_time: 15m
         exp_samples: [{value: 1}]
+  - name: FinisOrphans
+    interval: 1m
+    input_series:
+      - series: 'finis_orphans{job="a",controller="c"}'
+        values: 0x5 2x10 0x10
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisOrphans",alertstate="firing"})'
+        eval_time: 5m
+      - expr: 'count(ALERTS{alertname="FinisOrphans",alertstate="firing"})'
+        eval_time: 15m
+        exp_samples: [{value: 1}]
+      - expr: 'count(ALERTS{alertname="FinisOrphans",alertstate="firing"})'
+        eval_time: 20m
   - name: FinisPassesFailing
     interval: 1m
     input_series:

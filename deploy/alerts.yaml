@@ -24,7 +24,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "An object vanished before the cleanup for {{ $labels.finalizer }} ran."
-          description: "Search the controller's log for \"possible leak\", and check what that object stood for."
+          description: "`finis orphans FILE.py` lists it; so does the controller's log, as \"possible leak\"."
+
+      - alert: FinisOrphans
+        expr: sum by (job, controller) (finis_orphans) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} objects of {{ $labels.controller }} went without their cleanup."
+          description: "`finis orphans FILE.py` lists them, and cleans them up or forgets them."
 
       - alert: FinisPassesFailing
         expr: |

@@ -11,7 +11,8 @@ from tests.support import ROOT
 
 EXPORTS = {
     "finis": """
-        ApiError Blocked Blocker Cache Change Client ConfigError Conflict Context Controller Crd
+        ApiError Blocked Blocker Cache Change Cleanup Client ConfigError Conflict Context Controller
+        Crd
         DONE Diagnosis Done Error Finalizer FinalizerOwner Forbidden InputError Invalid InvalidSpec
         JobFailed Key Kind Loop LoopContext NamespaceTerminating NotFound NotOwned NotServed Object
         OwnerReference PassOutcome Protection ProtectionChange Ref Refused Remedy Resource Said
@@ -49,6 +50,8 @@ NAMES = {
     "REASON_CONDITION": "finis.dev/",
     "CHILDREN_FINALIZER": "children.finis.dev/",
     "HOLD_FINALIZER": "hold.finis.dev/",
+    "RECORD_LABEL": "finis.dev/record",
+    "RECORD_KEY": "entries.json.gz",
     "RELEASE_FINALIZER": "finis.dev/release-children",
     "RUNS_ANNOTATION": "finis.dev/controllers",
     "METACONTROLLER_HOLD": "finis.dev/metacontroller",

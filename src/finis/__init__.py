@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from finis._loop.context import LoopContext
     from finis._loop.key import Key
     from finis._loop.loop import Loop, Watch
+    from finis._loop.record.cleanup import Cleanup
     from finis._protect.result import ProtectionChange
     from finis._run.program import run
     from finis._run.serve import serve
@@ -55,6 +56,7 @@ __all__ = [
     "Blocker",
     "Cache",
     "Change",
+    "Cleanup",
     "Client",
     "ConfigError",
     "Conflict",
@@ -127,6 +129,7 @@ _HOMES = {
     "_controller.errors": "JobFailed NotOwned",
     "_deletion.errors": "Stuck",
     "_loop.key": "Key",
+    "_loop.record.cleanup": "Cleanup",
     "_loop.cache": "Cache",
     "_loop.context": "LoopContext",
     "_loop.loop": "Loop Watch",

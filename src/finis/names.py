@@ -34,6 +34,11 @@ CHILDREN_FINALIZER = f"children.{PREFIX}/"
 # Finalizer on an object that another one holds through `ctx.hold`.
 HOLD_FINALIZER = f"hold.{PREFIX}/"
 
+# Label on the Secrets that record young objects and orphans: whose they are. Each has one key,
+# with a list of entries as JSON.
+RECORD_LABEL = f"{PREFIX}/record"
+RECORD_KEY = "entries.json.gz"
+
 # The finalizer that `finis release` puts on parents unless it is given another.
 RELEASE_FINALIZER = f"{PREFIX}/release-children"
 

@@ -210,6 +210,9 @@ class Api:
         subresource: str | None = None,
         dry_run: bool = False,
     ) -> Object:
+        if self.observer and not (subresource or dry_run):
+            head = {"metadata": manifest.get("metadata") or {}}
+            await self.observer.before_release(Object.from_dict(head, resource.kind), None)
         return await self._write(
             "update", resource, namespace, name, manifest, JSON, dry_run, subresource
         )

@@ -71,6 +71,8 @@ async def remove_finalizers(
             steps.append(require_version(current))
         return [require_uid(current), *steps]
 
+    if api.observer and not set(names).isdisjoint(obj.finalizers):
+        await api.observer.before_release(obj, names)
     return await edit(api, obj, patch_for)
 
 

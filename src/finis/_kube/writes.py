@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -20,6 +20,9 @@ class Observer(Protocol):
 
     def before_write(self) -> None:
         """Called before each attempt is sent. Raises where writing is no longer allowed."""
+
+    async def before_release(self, obj: Object, names: Collection[str] | None) -> None:
+        """These finalizers are about to come off. None: any that `obj`, an update, lacks."""
 
     def wrote(self, obj: Object, *, alone: bool) -> None:
         """`obj` is stored. With `alone`, this write is all that its resourceVersion stands for."""

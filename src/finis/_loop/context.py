@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from finis._base.errors import InputError
 from finis._base.kind import Kind, Spec
+from finis._base.objects import Object
 from finis._client.client import Client
 from finis._loop.cache import Cache
 from finis._loop.key import Key
@@ -24,6 +26,7 @@ class LoopContext:
         self.kube = kube
         #: The namespaces that this process runs for; empty if it runs for all.
         self.namespaces = runner.runtime.settings.namespaces
+        self._recorder: Callable[[Object], Awaitable[None]] | None = None
 
     @property
     def namespace(self) -> str | None:
@@ -50,6 +53,17 @@ class LoopContext:
         """Ask for a pass on `key`, at the latest after that many seconds."""
         self._runner.enqueue(key, after)
 
+    async def record(self, obj: Object) -> None:
+        """Make sure that this state can be cleaned up, whatever removes its object or this process.
+
+        Await it once the object has the Loop's finalizer, and before anything is made for it. For
+        70 s after the finalizer was added, that stores the state in a Secret; later it costs
+        nothing. Where it cannot be stored, it raises `Wait` until those seconds are over, but never
+        for an object that is being deleted. It does nothing in a Loop without `cleanup`.
+        """
+        if self._recorder:
+            await self._recorder(obj)
+
     def watch(self, watch: Watch) -> Cache:
         """Start one more watch, unless it runs already. Passes do not wait for it to be ready."""
         return self._runner.subscriptions.add(watch)
@@ -60,7 +74,7 @@ class LoopContext:
 
     def start(self, loop: Loop) -> None:
         """Run another Loop in this process, until `stop` or the end of the process."""
-        self._runner.runtime.start(loop)
+        self._runner.runtime.start(loop, self._runner)
 
     async def stop(self, loop: Loop) -> None:
         """Stop another Loop, and return once its last pass has ended."""

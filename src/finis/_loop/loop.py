@@ -12,6 +12,7 @@ from finis._base.kind import Kind
 from finis._base.objects import Change, Object
 from finis._base.selectors import Selector, SelectorLike
 from finis._loop.key import Key
+from finis._loop.record.cleanup import Cleanup
 
 if TYPE_CHECKING:
     from finis._loop.context import LoopContext
@@ -54,6 +55,8 @@ class Loop:
     `backoff` is the first and the longest pause after a failure, in seconds. Its writes carry
     `field_manager`, by default its name.
 
+    A Loop that adds finalizers declares them in `cleanup`, and awaits `ctx.record`.
+
     Each of `sources` is a generator function `(ctx)`, plain or async, that yields the keys which
     events from outside the cluster concern. One that fails is started again.
 
@@ -70,6 +73,7 @@ class Loop:
     _: KW_ONLY
     watches: Sequence[Watch] = ()
     sources: Sequence[Source] = ()
+    cleanup: Cleanup | None = None
     metadata_only: bool = False
     selector: SelectorLike = None
     wakes: Callable[[Change], bool] | None = None
@@ -96,6 +100,8 @@ class Loop:
                 raise InputError(f"{self.name}: {field} takes a list of finis.{wanted.__name__}")
         if not (isinstance(self.sources, Sequence) and all(map(callable, self.sources))):
             raise InputError(f"{self.name}: sources takes a list of generator functions")
+        if not isinstance(self.cleanup, Cleanup | None):
+            raise InputError(f"{self.name}: cleanup takes a finis.Cleanup")
         object.__setattr__(self, "kinds", kinds)
         object.__setattr__(self, "watches", tuple(self.watches))
         str(Selector(self.selector))

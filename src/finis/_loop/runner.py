@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 import math
 import time
@@ -19,6 +20,8 @@ from finis._loop.context import LoopContext
 from finis._loop.key import Key
 from finis._loop.loop import Loop, Watch
 from finis._loop.queue import Queue
+from finis._loop.record.ledger import Ledger
+from finis._loop.slots import Slots
 from finis._loop.sources import listen
 from finis._loop.storms import Wrote
 from finis._loop.subscriptions import Subscriptions
@@ -35,9 +38,11 @@ _QUIET_SECONDS = 300
 
 
 class Runner:
-    def __init__(self, runtime: Runtime, loop: Loop) -> None:
+    def __init__(self, runtime: Runtime, loop: Loop, root: str) -> None:
         self.runtime = runtime
         self.loop = loop
+        # The Loop that the program declared: this one, or the one that started it.
+        self.root = root
         self.queue = Queue(loop.name)
         self.passes: dict[Key, RunningPass] = {}
         # Keys with work that no other process knows of. They get last passes on the way out.
@@ -58,6 +63,10 @@ class Runner:
         self._echoes: OrderedDict[State, tuple[Key, bool]] = OrderedDict()
         # When each key's storm, or failure in a storm, was last logged.
         self._told: OrderedDict[tuple[Key, str], float] = OrderedDict()
+        self.ledger = loop.cleanup and Ledger(self, loop.cleanup, runtime.records.of(root))
+        self.context._recorder = self.ledger.record if self.ledger else None
+        self.slots = Slots(runtime.settings.workers, self._add_worker)
+        self._workers = asyncio.TaskGroup()
         metrics.declare(loop.name)
 
     async def run(self) -> None:
@@ -89,6 +98,8 @@ class Runner:
                     await asyncio.wait([work], timeout=self._grace)
                 work.cancel()
             await self._last_passes()
+            if self.ledger:
+                await self.ledger.close()
 
     def stop(self, grace: float) -> None:
         if not self._stopping.is_set():
@@ -118,8 +129,11 @@ class Runner:
         if after <= 0 and running and running is current_pass.get():
             # It may be a storm, which shows only once the pass has ended.
             running.again = True
-        elif self._shard is None or self._shard.has(key.namespace, key.name):
+        elif self.in_shard(key):
             self.queue.add(key, after)
+
+    def in_shard(self, key: Key) -> bool:
+        return self._shard is None or self._shard.has(key.namespace, key.name)
 
     def wake(self, key: Key, change: Change, *, even_own: bool = False) -> None:
         """Ask for a pass because of a change, unless that key's own pass made it."""
@@ -145,6 +159,8 @@ class Runner:
         loop = self.loop
 
         def own_key(change: Change, ctx: LoopContext) -> Iterable[Key]:
+            if self.ledger:
+                self.ledger.saw(change)
             return (Key.of(change.object),) if loop.wakes is None or loop.wakes(change) else ()
 
         return [
@@ -166,21 +182,31 @@ class Runner:
         self.subscriptions.open()
         self.synced = True
         _log.info("%s: started", self.loop.name)
-        async with asyncio.TaskGroup() as workers:
+        async with self._workers as workers:
             for _ in range(self.runtime.settings.workers):
-                workers.create_task(self._worker())
+                self._add_worker()
+            if self.ledger and not self.stopping:
+                self._sources.append(workers.create_task(self.ledger.tend()))
             for source in self.loop.sources:
                 self._sources.append(workers.create_task(listen(self, source)))
+
+    def _add_worker(self) -> None:
+        if not self.stopping:
+            self._workers.create_task(self._worker(), context=contextvars.Context())
 
     async def _worker(self) -> None:
         election = self.runtime.election
         while key := await self.queue.take():
-            if election and not election.leading:
-                return
+            await self.slots.take()
             try:
+                if self.stopping or (election and not election.leading):
+                    return
                 await self._pass(key)
             finally:
+                spare = self.slots.give_back()
                 self.queue.done(key)
+            if spare:
+                return
             # A pass that never waits would otherwise keep the watches from being read.
             await asyncio.sleep(0)
 
@@ -237,7 +263,8 @@ class Runner:
                 await self._read_unconfirmed(key)
                 self.runtime.fence()
                 try:
-                    after = await self.loop.handle(key, self.context)
+                    handle = self.ledger.handle if self.ledger else self.loop.handle
+                    after = await handle(key, self.context)
                 except Wait as wait:
                     after = wait.seconds
             if not (after is None or _is_seconds(after)):

@@ -15,6 +15,7 @@ from finis._client.client import Client
 from finis._loop import threads
 from finis._loop.election import Election
 from finis._loop.loop import Loop
+from finis._loop.record.records import Records
 from finis._loop.runner import Runner
 from finis._loop.shards import Shard
 from finis._loop.storms import Storms
@@ -59,7 +60,8 @@ class Runtime:
             settings.namespaces[0] if len(settings.namespaces) == 1 else kube.namespace
         )
         self.storms = Storms()
-        self._writes = Writes(self.informers, self.fence)
+        self.records = Records(self)
+        self._writes = Writes(self.informers, self.fence, self.records.before_release)
         self._closing = False
         self._namespaced: dict[Kind, bool] = {}
 
@@ -110,12 +112,12 @@ class Runtime:
     def client_for(self, name: str) -> Client:
         return Client(replace(self.api, field_manager=name, observer=self._writes), self._namespace)
 
-    def start(self, loop: Loop) -> None:
+    def start(self, loop: Loop, starter: Runner | None = None) -> None:
         if loop.name in self.runners:
             raise InputError(f"two loops or controllers are named {loop.name!r}")
         if self._closing:
             return
-        runner = Runner(self, loop)
+        runner = Runner(self, loop, starter.root if starter else loop.name)
         task = self._tasks.create_task(runner.run(), context=contextvars.Context())
         self.runners[loop.name] = runner
 

@@ -11,6 +11,7 @@ from finis._base.selectors import Selector
 from finis._cache.informer import Listener, Source
 from finis._loop.cache import Cache
 from finis._loop.loop import Watch
+from finis._loop.record.entries import is_record
 from finis._loop.shards import Keep
 
 if TYPE_CHECKING:
@@ -90,7 +91,8 @@ class Subscriptions:
                 self._map(watch, Change("ADDED", obj, listed=True))
 
     def _map(self, watch: Watch, change: Change) -> None:
-        if watch.to_keys is None:
+        # A record changes with each young object, and is no controller's business.
+        if watch.to_keys is None or is_record(change.object):
             return
         kind, obj, old = watch.kind, change.object, change.old
         shown = Change(change.type, view(obj, kind), old and view(old, kind), change.listed)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -57,9 +57,13 @@ class Writes:
 
     informers: Informers
     fence: Callable[[], None]
+    releasing: Callable[[Object, Collection[str] | None], Awaitable[None]]
 
     def before_write(self) -> None:
         self.fence()
+
+    async def before_release(self, obj: Object, names: Collection[str] | None) -> None:
+        await self.releasing(obj, names)
 
     def wrote(self, obj: Object, *, alone: bool) -> None:
         new = self.informers.wrote(obj)

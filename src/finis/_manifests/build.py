@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from finis._base.groups import is_custom
 from finis._loop.loop import Loop
+from finis._loop.record.entries import empty_secret, record_name, secret_names
 from finis._manifests.install import Install, crds_of, defined_kinds
 from finis._run.addresses import as_name
 from finis._run.serve import Runnable, loops_of
@@ -66,4 +67,10 @@ def build(
         warnings.append("the role covers every resource, Secrets included; narrow it if you can")
     # Never a namespace of the user's: deleting these manifests would delete it.
     home = [install.namespace_object()] if new_namespace else []
-    return [*program.crds, *home, *roles, *install.workload()], warnings
+    records = [
+        empty_secret(record, namespace, secret)
+        for record in dict.fromkeys(record_name(x.name) for x in program.loops if x.cleanup)
+        for secrets in secret_names(record)
+        for secret in secrets
+    ]
+    return [*program.crds, *home, *roles, *records, *install.workload()], warnings

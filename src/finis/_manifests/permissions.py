@@ -12,7 +12,9 @@ from finis._base.errors import InputError
 from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._loop.loop import Loop
+from finis._loop.record.entries import record_name, secret_names
 from finis._manifests.crd import plural_of
+from finis.kinds import Secret
 
 Rule = dict[str, list[str]]
 
@@ -95,6 +97,10 @@ def _declared(loop: Loop) -> Iterator[_Declared]:
         yield _Declared(list(_READ), kind)
     for watch in loop.watches:
         yield _Declared(list(_READ), watch.kind, all_namespaces=watch.all_namespaces)
+    if loop.cleanup:
+        # Never `create`, which RBAC cannot limit to a name: the manifests bring them, empty.
+        young, orphans = secret_names(record_name(loop.name))
+        yield _Declared(["get", "update"], Secret, resource_names=young + orphans, home=True)
     for given in loop.rules:
         try:
             rule = msgspec.convert(given, _Declared)

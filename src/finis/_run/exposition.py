@@ -28,6 +28,7 @@ class Exposition(Collector):
             yield family
         yield from self._queues()
         yield from self._caches()
+        yield self._orphans()
         yield from _terminating(self._runtime.api.transport.server_now())
         if election := self._runtime.election:
             leading: dict[metrics.Labels, float] = {(election.name,): election.leading}
@@ -70,6 +71,15 @@ class Exposition(Collector):
             "controller name",
             {(name, name): max(running, default=0) for name, running in ages.items()},
         )
+
+    def _orphans(self) -> Metric:
+        counts: dict[metrics.Labels, float] = {
+            (name,): len(orphans)
+            for name, runner in self._runtime.runners.items()
+            if runner.ledger and (orphans := runner.ledger.orphans()) is not None
+        }
+        about = "Objects that went without their cleanup, and wait for a person to decide."
+        return _gauge("finis_orphans", about, "controller", counts)
 
     def _caches(self) -> Iterator[Metric]:
         sizes: Counter[metrics.Labels] = Counter()

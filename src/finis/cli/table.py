@@ -20,6 +20,7 @@ _SECTIONS = {
         "metacontroller": "Run Metacontroller's hooks",
         "topic": "Run the Pub/Sub Topic controller",
         "manifests": "Print a controller's CRDs, RBAC and Deployment",
+        "orphans": "List, clean up or forget what went without its cleanup",
         "retire": "Take a controller's finalizers off before uninstalling it",
     },
     "Getting started": {

@@ -30,7 +30,7 @@ def _variable(
     return click.option(flag, envvar=envvar, show_envvar=True, metavar=metavar, help=help, **more)
 
 
-def _endpoint_options(function: _Command) -> _Command:
+def endpoint_options(function: _Command) -> _Command:
     for option in (
         _variable("--emulator-host", "PUBSUB_EMULATOR_HOST", "HOST:PORT", "Use an emulator."),
         _variable("--token-endpoint", "PUBSUB_TOKEN_ENDPOINT", "URL", "Where keys get tokens."),
@@ -40,7 +40,7 @@ def _endpoint_options(function: _Command) -> _Command:
     return function
 
 
-def _take_endpoints(params: dict[str, Any]) -> Endpoints:
+def take_endpoints(params: dict[str, Any]) -> Endpoints:
     from finis.controllers.topic import Endpoints
 
     names = {"pubsub": "endpoint", "token": "token_endpoint", "emulator_host": "emulator_host"}
@@ -78,7 +78,7 @@ def _take_endpoints(params: dict[str, Any]) -> Endpoints:
     is_flag=True,
     help="Use Application Default Credentials where the default Secret does not exist.",
 )
-@_endpoint_options
+@endpoint_options
 @serving_options_for_namespaces
 @connection_options
 def command(serving: Serving, connection: Connection, **params: Any) -> None:
@@ -97,7 +97,7 @@ def command(serving: Serving, connection: Connection, **params: Any) -> None:
     from finis.controllers.topic import Settings, controller
 
     try:
-        endpoints = _take_endpoints(params)
+        endpoints = take_endpoints(params)
         given = {name: value for name, value in params.items() if value is not None}
         given.setdefault("publisher_image", "")
         settings = Settings(endpoints=endpoints, **given)
@@ -121,14 +121,14 @@ def _target_options(function: _Command) -> _Command:
     @click.option(
         "--own-identity", is_flag=True, help="Without a key, use Application Default Credentials."
     )
-    @_endpoint_options
+    @endpoint_options
     @functools.wraps(function)
     def run(project: str, topic: str, key: Path | None, own_identity: bool, **params: Any) -> None:
         from finis.controllers.topic._programs import Target
         from finis.controllers.topic._pubsub import TopicName
 
         try:
-            target = Target(TopicName(project, topic), _take_endpoints(params), key, own_identity)
+            target = Target(TopicName(project, topic), take_endpoints(params), key, own_identity)
         except InputError as error:
             raise click.UsageError(str(error)) from None
         function(target, **params)

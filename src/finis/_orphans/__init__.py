@@ -1,0 +1,1 @@
+"""`finis orphans`: what went without its cleanup, until a person decides."""

@@ -1,0 +1,68 @@
+"""Finding a program's orphans, choosing among them, and forgetting them."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from finis._base.errors import InputError
+from finis._base.text import some_of
+from finis._client.client import Client
+from finis._kube.concurrency import each
+from finis._loop.loop import Loop
+from finis._loop.record.search import Orphan, Survey, survey
+from finis._run.addresses import as_name
+from finis._run.serve import Runnable, loops_of
+
+
+@dataclass(frozen=True)
+class Program:
+    controllers: Sequence[Runnable]
+    # Makes the Loop of that name which one of them starts at run time, or raises why it cannot.
+    started: Callable[[Client, str], Awaitable[Loop]] | None = None
+
+    async def loop(self, kube: Client, name: str) -> Loop:
+        """A new one each time, since a Controller's keeps state."""
+        for loop in loops_of(self.controllers):
+            if loop.name == name and loop.cleanup:
+                return loop
+        if self.started is None:
+            raise InputError(f"its cleanup belongs to the Loop {name}, which is not among these")
+        return await self.started(kube, name)
+
+
+async def find(kube: Client, program: Program, namespace: str | None) -> Survey:
+    """The orphans in that namespace, or in all."""
+    mains = [loops_of([controller])[0] for controller in program.controllers]
+    name = as_name(mains[0].name)
+    # Where `finis run` and `finis manifests` put the records.
+    likely = {kube.namespace, name, f"{name}-system"}
+    return await survey(kube._api, mains, namespace=namespace, likely=likely)
+
+
+def choose(orphans: Sequence[Orphan], names: Collection[str], namespace: str) -> list[Orphan]:
+    """Those named as `[NS/]NAME`, or all. Raises `InputError` for a name that fits none."""
+
+    def spellings(orphan: Orphan) -> set[str]:
+        its, name = orphan.entry.namespace, orphan.entry.name
+        return {f"{its}/{name}" if its else name, *([name] if its == namespace else [])}
+
+    known = {spelling for orphan in orphans for spelling in spellings(orphan)}
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(
+            f"no orphan is named {some_of(unknown, 5)}, so nothing was changed: "
+            "write NAMESPACE/NAME as the list shows it"
+        )
+    return [orphan for orphan in orphans if not names or spellings(orphan).intersection(names)]
+
+
+async def forget(orphans: Collection[Orphan]) -> None:
+    """Drop them from their records for good."""
+
+    async def drop(orphan: Orphan) -> None:
+        ids = (orphan.entry.id, orphan.entry.id._replace(orphan=False))
+        for id_ in ids:
+            orphan.record.drop(id_)
+        await orphan.record.save(*ids)
+
+    await each(orphans, drop, workers=len(orphans))
