@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import finis
+from finis.cli.root import run
 from finis.controllers.sweep import Sweep, carry_out, plan, restore
 from finis.kinds import ConfigMap
 from tests.diagnosis.scene import Scene as Cluster
@@ -146,3 +147,16 @@ def test_the_plan_says_what_a_well_known_finalizer_leaks(scene, cli):
     assert names(leak["objects"]) == ["a"]
     assert f"Without service.k8s.aws/resources: {leak['detail']}" in done.stderr
     assert "load balancer" in leak["detail"]
+
+
+def test_the_journal_is_named_when_the_output_is_lost(
+    scene, kubeconfig, journal, monkeypatch, capsys
+):
+    def full(document):
+        raise OSError("No space left on device")
+
+    scene.add("a", OLD)
+    monkeypatch.setattr("finis.cli.output.print_json", full)
+    where = ["-n", scene.namespace, f"--kubeconfig={kubeconfig}", f"--journal={journal}"]
+    assert run(["sweep", "cm", "--finalizer", OLD, "--yes", "-o", "json", *where]) == 1
+    assert str(journal) in capsys.readouterr().err

@@ -40,10 +40,16 @@ async def review(
         output.confirm("Remove them?", yes=yes)
         with Progress(len(plan.removals)).shown() as progress:
             outcome = await carry_out(kube, plan, journal=journal, progress=progress)
-        if not as_json:
+    try:
+        if as_json:
+            output.print_json(to_json(outcome, plan))
+        elif plan.removals and not dry_run:
             show_outcome(kube, plan, outcome)
-    if as_json:
-        output.print_json(to_json(outcome, plan))
+    except OSError:
+        # The output that would have named it is lost, as on a full disk.
+        if outcome.journal:
+            output.note(f"The journal covers every change: {outcome.journal}")
+        raise
     if await is_blind(kube, plan) or outcome.failed:
         raise click.exceptions.Exit(errors.FAILED)
 
