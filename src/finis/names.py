@@ -38,12 +38,21 @@ HOLD_FINALIZER = f"hold.{PREFIX}/"
 # with a list of entries as JSON.
 RECORD_LABEL = f"{PREFIX}/record"
 RECORD_KEY = "entries.json.gz"
+# Finalizer on a child that is made once. It comes off after the cleanup of its owner.
+ONCE_FINALIZER = f"once.{PREFIX}/"
+
+# Annotation that a user sets to "true": no handler runs for the object, and its finalizers stay.
+PAUSE_ANNOTATION = f"{PREFIX}/paused"
 
 # The finalizer that `finis release` puts on parents unless it is given another.
 RELEASE_FINALIZER = f"{PREFIX}/release-children"
 
 # Annotation on a Lease: the controllers that its holder runs, as a JSON list.
 RUNS_ANNOTATION = f"{PREFIX}/controllers"
+# Annotation on a Lease: the kinds, `when` and namespaces that its holder acts on, as JSON.
+CLAIMS_ANNOTATION = f"{PREFIX}/claims"
+# Annotation on a Lease: a process that waits to take over, and when it last said so.
+STANDBY_ANNOTATION = f"{PREFIX}/standby"
 
 # Finalizer on a Metacontroller controller object whose own finalizer may be on parents, and the
 # annotation beside it that lists their types. The second ends in the namespace given with `-n`.
