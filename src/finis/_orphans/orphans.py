@@ -34,10 +34,7 @@ class Program:
 async def find(kube: Client, program: Program, namespace: str | None) -> Survey:
     """The orphans in that namespace, or in all."""
     mains = [loops_of([controller])[0] for controller in program.controllers]
-    name = as_name(mains[0].name)
-    # Where `finis run` and `finis manifests` put the records.
-    likely = {kube.namespace, name, f"{name}-system"}
-    return await survey(kube._api, mains, namespace=namespace, likely=likely)
+    return await survey(kube, mains, as_name(mains[0].name), namespace)
 
 
 def choose(orphans: Sequence[Orphan], names: Collection[str], namespace: str) -> list[Orphan]:

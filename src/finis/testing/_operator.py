@@ -23,6 +23,7 @@ from finis._loop.context import LoopContext
 from finis._loop.key import Key
 from finis._loop.loop import Loop
 from finis._run.serve import Runnable, loops_of, serve
+from finis.names import RECORD_LABEL
 from finis.testing._requests import Request
 from finis.testing._running import once_entered
 from finis.testing._script import Mishap, Script
@@ -218,6 +219,11 @@ class Operator:
     async def _write(
         self, request: Request, what: str, repeatable: bool, send: Callable[[], Awaitable[bytes]]
     ) -> bytes:
+        if _is_record(request):
+            # The record is written outside passes too, and at no moment that could be found again.
+            if self.crashed.is_set():
+                raise Unreachable(f"cannot {what}: the process is dead")
+            return await send()
         label = f"{_actor.get()}{request.verb} {request.resource}/{request.subresource}"
         await self._suffer(lambda: self._script.before(label))
         try:
@@ -268,6 +274,11 @@ class _Tap:
         request = Request(method, path, {}, {}, options.get("body") or b"")
         what = _describe(request, options["what"])
         return await self._write(request, what, options["repeatable"], send)
+
+
+def _is_record(request: Request) -> bool:
+    whole = request.resource == "secrets" and request.verb in ("create", "update")
+    return whole and RECORD_LABEL in (request.json["metadata"].get("labels") or ())
 
 
 def _describe(request: Request, what: str) -> str:

@@ -76,6 +76,7 @@ class Departures:
             # A person may have taken it out of the record, with `finis orphans`.
             if departure.cleaning and (self._entry(departure) or not departure.stored):
                 await self.keep(departure)
+                self._runner.runtime.fence()
                 after = await self._cleanup.run(view(departure.state), self._runner.context)
                 if after is not None:
                     return after

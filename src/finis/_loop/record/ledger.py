@@ -85,9 +85,14 @@ class Ledger:
                 return 0.1
             if succeeds or self._orphaned.get(key, obj.uid) != obj.uid:
                 await self._await_orphans(key, obj)
+                if key in departures.waiting:
+                    # It went meanwhile, and the pass that this has asked for comes first.
+                    return None
             if not self._held(obj):
                 self._bare.add(key)
         try:
+            # The Lease may have run out during the waits above.
+            runner.runtime.fence()
             return await runner.loop.handle(key, ctx)
         finally:
             self._bare.discard(key)
@@ -126,6 +131,7 @@ class Ledger:
                     f"remove it, and it cannot be recorded: {error}",
                     min(max(self._youth.left(obj.uid), 0.5), TEND_SECONDS),
                 ) from None
+        self._runner.runtime.fence()
 
     def releasing(self, obj: Object, names: Collection[str]) -> None:
         """This process is about to take these finalizers off."""

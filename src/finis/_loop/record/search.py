@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from finis._base.errors import Error, Forbidden
 from finis._base.kind import Kind
 from finis._base.objects import Object
+from finis._client.client import Client
 from finis._kube.api import Api
 from finis._kube.concurrency import each
 from finis._kube.lookup import look_up
@@ -42,13 +43,14 @@ class Survey:
 
 
 async def survey(
-    api: Api, loops: Collection[Loop], *, namespace: str | None, likely: Collection[str]
+    kube: Client, loops: Collection[Loop], workload: str, namespace: str | None
 ) -> Survey:
     """The orphans of these Loops and of those that they start, in `namespace` or in all.
 
-    Records are looked for in every namespace, or else in those that can be listed and in `likely`.
+    Records are looked for in every namespace. Where Secrets cannot be listed so, they are looked
+    for in each namespace that can be named: also where `finis manifests` installs that `workload`.
     """
-    found = Survey()
+    api, found, likely = kube._api, Survey(), {kube.namespace, workload, f"{workload}-system"}
     for name in dict.fromkeys(record_name(loop.name) for loop in loops):
         found.records += await _records(api, name, likely, found)
     by_name = {loop.name: loop for loop in loops}
@@ -93,7 +95,8 @@ async def _records(api: Api, name: str, likely: Collection[str], found: Survey) 
     if refusal:
         records = [r for r in records if not any(isinstance(e, Forbidden) for e in r.refusals)]
         if not records:
-            raise Error(f"the records of {name} can be read in no namespace: {refusal}")
+            found.errors.append(Error(f"the record of {name} can be read nowhere: {refusal}"))
+            return []
         where = ", ".join(record.namespace for record in records)
         found.warnings.append(f"the records of {name} could be looked for only in {where}")
     found.errors += [error for record in records for error in record.refusals]
