@@ -14,6 +14,7 @@ from finis._controller.controller import Controller
 from finis._controller.rules.records import read_record
 from finis._kube.lookup import served
 from finis._retire.cleanups import finish
+from finis._retire.records import Records
 from finis._retire.stopped import require_stopped
 from finis._retire.unseen import is_blind
 from finis.controllers import sweep
@@ -44,6 +45,7 @@ class Retirement:
         self._controllers = controllers
         self._namespace = namespace
         self._abandon = abandon
+        self._records = Records(kube, controllers, namespace)
 
     async def require_stopped(self) -> None:
         names = [controller.name for controller in self._controllers]
@@ -51,6 +53,7 @@ class Retirement:
 
     async def prepare(self) -> None:
         await self._require_limited()
+        unread = await self._records.require_no_orphans()
         self._held = await self._find_held()
         ours: dict[str, set[str]] = {}
         for removals in self._held.values():
@@ -72,7 +75,7 @@ class Retirement:
             removals=[*rest, *holds.removals],
             cascades=list({obj.uid: obj for obj in (*own.cascades, *holds.cascades)}.values()),
             unseen=sorted({*own.unseen, *holds.unseen}),
-            warnings=[*own.warnings, *holds.warnings],
+            warnings=[*unread, *own.warnings, *holds.warnings],
             irreversible=own.irreversible | holds.irreversible,
         )
 
@@ -99,7 +102,11 @@ class Retirement:
                         f"it has gained {', '.join(names)} since the plan: "
                         "is the controller still running, without a Lease?"
                     )
+        await self.remove_records()
         return outcome
+
+    async def remove_records(self) -> None:
+        await self._records.remove()
 
     async def _clean_up(self, timeout: float | None) -> dict[Ref, str]:
         uids = {each.object.uid for each in self.cleanups}

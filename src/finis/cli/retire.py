@@ -78,6 +78,8 @@ def command(
         _show(retirement, as_json=as_json, whole=dry_run)
         if dry_run or not (plan.removals or cleanups):
             outcome = removals.as_planned(plan)
+            if not dry_run:
+                await retirement.remove_records()
         else:
             output.confirm("Go ahead?", yes=yes)
             try:
