@@ -13,7 +13,8 @@ EXPORTS = {
     "finis": """
         ApiError Blocked Blocker Cache Change Cleanup Client ConfigError Conflict Context Controller
         Crd
-        DONE Diagnosis Done Error Finalizer FinalizerOwner Forbidden InputError Invalid InvalidSpec
+        DONE DeletePlan Diagnosis Done Error Finalizer FinalizerOwner Forbidden Impact InputError
+        Invalid InvalidSpec
         JobFailed Key Kind Loop LoopContext NamespaceTerminating NotFound NotOwned NotServed Object
         OwnerReference PassOutcome Protection ProtectionChange Ref Refused Remedy Resource Said
         Selector Stuck Unauthorized Unreachable Unseen Wait Watch connect is_builtin_finalizer

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from finis._controller.controller import DONE, Controller, Done, Finalizer, PassOutcome
     from finis._controller.errors import JobFailed, NotOwned
     from finis._deletion.errors import Stuck
+    from finis._deletion.result import DeletePlan
+    from finis._deletion.rules.cost import Impact
     from finis._diagnosis.result import Blocker, Diagnosis, FinalizerOwner, Remedy, Said
     from finis._graph.protection import Protection
     from finis._loop.cache import Cache
@@ -63,12 +65,14 @@ __all__ = [
     "Context",
     "Controller",
     "Crd",
+    "DeletePlan",
     "Diagnosis",
     "Done",
     "Error",
     "Finalizer",
     "FinalizerOwner",
     "Forbidden",
+    "Impact",
     "InputError",
     "Invalid",
     "InvalidSpec",
@@ -128,6 +132,8 @@ _HOMES = {
     "_run.serve": "serve",
     "_controller.errors": "JobFailed NotOwned",
     "_deletion.errors": "Stuck",
+    "_deletion.result": "DeletePlan",
+    "_deletion.rules.cost": "Impact",
     "_loop.key": "Key",
     "_loop.record.cleanup": "Cleanup",
     "_loop.cache": "Cache",

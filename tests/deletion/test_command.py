@@ -54,7 +54,9 @@ def test_by_label_in_many_namespaces_with_one_watch(scene, proxy):
     scene.add(manifest("v1", "Secret", "s", metadata=labels))
     kept = scene.add(config_map("other"))
     selector = f"run={labels['labels']['run']}"
-    done = run_finis("-A", "delete", "cm,secret", "-l", selector, kubeconfig=proxy.kubeconfig)
+    # In the foreground they linger, and so need a watch.
+    args = ("-A", "delete", "cm,secret", "-l", selector, "--cascade=foreground")
+    done = run_finis(*args, kubeconfig=proxy.kubeconfig)
     assert (done.returncode, done.stdout.count(" deleted\n")) == (0, 11)
     assert scene.is_intact(kept)
     (watch,) = proxy.requests(verb="watch", resource="configmaps")

@@ -69,7 +69,8 @@ class Installation:
         rules = [rule("*", "*", self.kind.group), rule("create patch", "events")]
         binding = {"roleRef": {"kind": "ClusterRole", "name": role}, "subjects": [subject]}
         self.deployment = deployment("crates", account="crates")
-        self.crates = [manifest(self.kind.api_version, "Crate", name) for name in "abc"]
+        # The server records field managers only for an object that was created with a field.
+        self.crates = [manifest(self.kind.api_version, "Crate", n, spec={"n": n}) for n in "abc"]
         self.objects = [
             crd_of(plane, self.kind),
             *map(
@@ -142,9 +143,9 @@ def test_a_manifest_with_its_operator_finishes(control_plane, tmp_path):
         plan = app.scene.report("-f", "-", "--dry-run", input=text)
         assert [sorted({ref["kind"] for ref in wave}) for wave in plan["waves"]] == [
             ["Crate"],
-            ["Deployment"],
-            ["ClusterRole", "ClusterRoleBinding", "ServiceAccount"],
-            ["CustomResourceDefinition"],
+            ["CustomResourceDefinition", "Deployment"],
+            ["ClusterRoleBinding", "ServiceAccount"],
+            ["ClusterRole"],
         ]
         assert names(entry["object"] for entry in plan["cleanups"]) == ["a", "b", "c"]
         assert plan["warnings"] == []
@@ -203,7 +204,7 @@ async def test_a_namespaces_own_admin_cannot_empty_it_by_deleting_it(scene):
     assert scene.is_intact(held)
 
 
-async def test_a_time_out_leaves_the_later_waves_untouched(scene, kube):
+async def test_a_time_out_leaves_what_the_stuck_object_needs(scene, kube):
     scene.add(gadget("stuck", held=True))
     operator = scene.add(deployment("operator"))
     report = scene.report(f"ns/{scene.namespace}", "--timeout=0.2s", code=3)
@@ -248,20 +249,16 @@ def test_a_refused_delete_keeps_its_controller(scene, proxy):
     assert scene.is_intact(operator)
 
 
-def test_a_claim_does_not_hold_up_the_wave_of_its_pod(scene, kubeconfig, tmp_path):
-    parent = scene.add(config_map("parent", held=True))
+def test_a_claim_that_a_pod_mounts_outlives_the_pod(scene):
     spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1"}}}
-    claim = scene.add(manifest("v1", "PersistentVolumeClaim", "c", owners=[parent], spec=spec))
+    claim = scene.add(manifest("v1", "PersistentVolumeClaim", "c", spec=spec))
     volumes = [{"name": "v", "persistentVolumeClaim": {"claimName": "c"}}]
     spec = {**POD, "nodeName": "node", "volumes": volumes, "terminationGracePeriodSeconds": 0}
-    pod = scene.add(manifest("v1", "Pod", "p", spec=spec))
-    (tmp_path / "m.json").write_text(stream(pod, parent))
-    with start_finis("delete", "-f", tmp_path, kubeconfig=kubeconfig) as command:
-        eventually(lambda: scene.is_deleting(parent))
-        assert scene.is_intact(pod)
-        scene.release(parent)
-        assert command.wait() == 0
-    assert scene.now(claim) is None
+    pod = scene.add(manifest("v1", "Pod", "p", spec=spec, held=True))
+    scene.report("pvc/c", "pod/p", "--timeout=0.1s", code=3)
+    assert scene.is_intact(claim)
+    scene.release(pod)
+    assert "c" in names(scene.report("pvc/c", "pod/p")["deleted"])
 
 
 def test_contents_that_the_user_may_not_delete_are_left_to_their_crd(scene):
@@ -280,7 +277,7 @@ def test_contents_that_the_user_may_not_delete_are_left_to_their_crd(scene):
     scene.release(held)
 
 
-def test_a_crd_asks_before_it_takes_unnamed_objects_that_hold_finalizers(scene, kubeconfig):
+def test_a_crd_asks_before_it_takes_unnamed_objects(scene, kubeconfig):
     kind = install_crd(scene.plane, f"{unique('g')}.finis.test/v1", "Crate")
     crd = crd_of(scene.plane, kind)
     held = scene.add(manifest(kind.api_version, "Crate", "held", held=True))
@@ -289,7 +286,7 @@ def test_a_crd_asks_before_it_takes_unnamed_objects_that_hold_finalizers(scene, 
 
     done = scene.finis(target, "-o", "json")
     assert (done.returncode, done.stdout) == (2, "")
-    assert "takes 2 objects with it" in done.stderr
+    assert f"Crate {scene.namespace}/plain\n" in done.stderr
     assert f"Crate {scene.namespace}/held  {HOLD}" in done.stderr
     for keys, code in (("n\n", 2), ("\x03", 130)):
         with Terminal("delete", target, kubeconfig=kubeconfig) as terminal:

@@ -42,7 +42,7 @@ async def test_failed_discovery_never_proves_absence(scene, watched, proxy):
 @pytest.mark.parametrize(
     ("body", "cascade", "policy"),
     [
-        (config_map("a"), "auto", "Foreground"),
+        (config_map("a"), "auto", "Background"),
         (config_map("a", held=True), "auto", "Background"),
         (config_map("a", metadata={"finalizers": ["orphan"]}), "auto", "Orphan"),
         (gadget("a"), "auto", "Background"),

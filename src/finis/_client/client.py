@@ -10,9 +10,10 @@ from typing import Any, Literal, overload
 
 from finis._base.errors import InputError, NotFound
 from finis._base.kind import Kind, Spec, kind_of
-from finis._base.objects import Change, Object, Ref
+from finis._base.objects import Change, Object
 from finis._base.resource import Resource, Unseen
 from finis._base.selectors import Selector, SelectorLike
+from finis._client.deleting import Deleting
 from finis._client.events import Events
 from finis._client.guarding import Guarding
 from finis._diagnosis.result import Diagnosis, FinalizerOwner
@@ -25,7 +26,7 @@ from finis._kube.watch import changes
 _PROPAGATION = {"background": "Background", "foreground": "Foreground", "orphan": "Orphan"}
 
 
-class Client(Guarding):
+class Client(Deleting, Guarding):
     """A connection to one cluster.
 
     Where a method takes `namespace`, None means `self.namespace`, the context's. Where it takes an
@@ -240,34 +241,6 @@ class Client(Guarding):
         except NotFound:
             return None
 
-    async def delete_and_wait(
-        self,
-        target: Object | Kind,
-        name: str | None = None,
-        *,
-        namespace: str | None = None,
-        cascade: Literal["auto", "background", "foreground", "orphan"] = "auto",
-        timeout: float | None = 300,
-        on_change: Callable[[Object], object] | None = None,
-    ) -> None:
-        """Delete an object, and return once it and, by default, its dependents are gone.
-
-        Already gone is success. `on_change` is given each state seen meanwhile. After `timeout`
-        seconds it raises `Stuck`, which says why.
-        """
-        # Imported late, like the diagnosis below: most operators never need either in memory.
-        from finis._deletion.wait import delete_and_wait
-
-        ref = self._ref(target, name, namespace)
-        await delete_and_wait(
-            self._api,
-            target if isinstance(target, Object) else ref,
-            kind=target.kind if isinstance(target, Object) else target,
-            cascade=cascade,
-            timeout=timeout,
-            on_change=on_change,
-        )
-
     async def why(
         self, target: Object | Kind, name: str | None = None, *, namespace: str | None = None
     ) -> Diagnosis:
@@ -347,13 +320,6 @@ class Client(Guarding):
         if stated and namespace and stated != namespace:
             raise InputError(f"the manifest is for namespace {stated!r}, not {namespace!r}")
         return await self._api.resource(kind_of(manifest)), stated or namespace or self.namespace
-
-    def _ref(self, target: Object | Kind, name: str | None, namespace: str | None) -> Ref:
-        if isinstance(target, Object) and name is None:
-            return target.ref
-        if not isinstance(target, Kind) or name is None:
-            raise InputError("name the object by an Object, or by a Kind and a name")
-        return Ref(target.api_version, target.kind, namespace or self.namespace, name)
 
 
 def _name_of(manifest: Mapping[str, Any]) -> str:

@@ -128,6 +128,7 @@ class SyncClient:
     replace = _blocking(Client.replace)
     delete = _blocking(Client.delete)
     delete_and_wait = _blocking(Client.delete_and_wait)
+    plan_delete = _blocking(Client.plan_delete)
     why = _blocking(Client.why)
     finalizer_owners = _blocking(Client.finalizer_owners)
     protect = _blocking(Client.protect)

@@ -5,41 +5,78 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
+from finis._base.errors import ApiError, Error
 from finis._base.groups import is_custom
 from finis._base.kind import Kind
-from finis._deletion.choose import Choice, Chosen, choose
-from finis._deletion.impact import Impact, assess
+from finis._base.objects import Object
+from finis._deletion.choose import Choice, Chosen, choose, still_matches
 from finis._deletion.leftovers import Leftover, explain_leftovers
 from finis._deletion.plan import Plan, make_plan
-from finis._deletion.rules.cascade import Cascade
+from finis._deletion.returned import Returned, find_returned
+from finis._deletion.rules.cascade import propagation
+from finis._deletion.rules.options import Options
 from finis._deletion.teardown import Teardown
+from finis._graph.inventory import keep_mark
 from finis._kube.api import Api
+from finis._kube.concurrency import each
+from finis._kube.delete import delete_object
 
 
 @dataclass
 class Deletion:
     api: Api
-    cascade: Cascade
     chosen: Chosen
     plan: Plan
-    impact: Impact
     teardown: Teardown
     #: None where there was no time, or no need, for a diagnosis.
     left: Sequence[Leftover] | None = None
+    returned: Sequence[Returned] = ()
 
     async def carry_out(
         self, timeout: float | None, watched: Callable[[Awaitable[bool]], Awaitable[bool]]
     ) -> None:
         """`watched` awaits the deletes, and may show their progress meanwhile."""
-        # An earlier run may have timed out on their dependents, which still need what is left.
-        absent = self.chosen.absent if self.cascade == "auto" and self.plan.waves else ()
-        after = [ref for ref in absent if is_custom(Kind(ref.api_version, ref.kind))]
-        if not await watched(self.teardown.run(timeout, after=after)):
-            self.left = await explain_leftovers(self.api, self.teardown)
+        teardown = self.teardown
+        if not await watched(teardown.run(timeout)):
+            self.left = await explain_leftovers(self.api, teardown)
+        if self.plan.options.wait:
+            named = [obj for obj in teardown.deleted if obj.uid in self.plan.reach.named]
+            self.returned = await find_returned(self.api, named, self.plan.doomed)
+
+    async def rehearse(self) -> list[Error]:
+        """What the server says against the DELETEs of the named objects, by a dry run of each."""
+
+        async def refusal(obj: Object) -> Error | None:
+            policy = propagation(obj, self.plan.options.cascade)
+            try:
+                await delete_object(self.api, obj, propagation=policy, dry_run=True)
+            except ApiError as error:
+                return error
+            return None
+
+        named = (obj for uid, obj in self.plan.doomed.items() if uid in self.plan.reach.named)
+        return [error for error in await each(named, refusal) if error]
 
 
-async def prepare(api: Api, choice: Choice, default_namespace: str, cascade: Cascade) -> Deletion:
+async def prepare(
+    api: Api, choice: Choice, default_namespace: str, options: Options, *, include_kept: bool
+) -> Deletion:
     chosen = await choose(api, choice, default_namespace)
-    plan = await make_plan(api, chosen.objects)
-    impact = await assess(api, plan)
-    return Deletion(api, cascade, chosen, plan, impact, Teardown(api, plan, cascade=cascade))
+
+    def mark(obj: Object) -> str | None:
+        if include_kept or obj.uid in chosen.by_name or obj.deleting:
+            return None
+        return keep_mark(obj.labels, obj.annotations) or chosen.marked.get(obj.uid)
+
+    async def recheck(obj: Object) -> str | None:
+        if found := mark(obj):
+            return f"it is now marked {found}"
+        return None if await still_matches(api, choice, obj) else "it no longer matches"
+
+    kept = {obj.uid: (obj, found) for obj in chosen.objects if (found := mark(obj))}
+    named = [obj for obj in chosen.objects if obj.uid not in kept]
+    # An earlier run may have timed out on their dependents, which still need what is left.
+    absent = chosen.absent if options.cascade == "auto" and named else ()
+    absent = [ref for ref in absent if is_custom(Kind(ref.api_version, ref.kind))]
+    plan = await make_plan(api, named, options, kept=kept, absent=absent)
+    return Deletion(api, chosen, plan, Teardown(api, plan, recheck=recheck))

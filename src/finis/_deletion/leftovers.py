@@ -9,13 +9,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from finis._base.objects import Object
-from finis._deletion.rules.order import NAMESPACES
+from finis._base.text import some_of
 from finis._deletion.teardown import Teardown
 from finis._diagnosis.result import Blocker, Diagnosis
+from finis._graph import storage
+from finis._graph.graph import CONTAINERS, NAMESPACES
 from finis._kube.api import Api
 
 _log = logging.getLogger("finis")
 _DIAGNOSIS_SECONDS = 30
+_CAUSES = 20
 
 
 class Leftover(NamedTuple):
@@ -48,14 +51,19 @@ async def explain_leftovers(api: Api, teardown: Teardown) -> list[Leftover]:
 
 def leftovers(teardown: Teardown, awaited: Sequence[Leftover] | None = None) -> list[Leftover]:
     """What is awaited, and then what was held back for it. It sends no request."""
+    if teardown.pulse.lost:
+        note = f"finis lost the API server ({teardown.pulse.lost}); this is the last state it saw."
+        return [
+            Leftover(obj, Diagnosis(obj.ref, bool(obj.deleting), exists=None, notes=(note,)))
+            for obj in (*teardown.awaited, *teardown.untouched)
+        ]
     if awaited is None:
         awaited = [Leftover(obj, _from_metadata(obj)) for obj in teardown.awaited]
     explained = {leftover.last.uid: leftover.diagnosis for leftover in awaited}
-    result = list(awaited)
-    for obj in teardown.untouched:
-        contents = teardown.plan.contents.get(obj.uid, ())
-        inside = [explained[member.uid] for member in contents if member.uid in explained]
+    result = [*awaited, *(Leftover(obj, _from_metadata(obj)) for obj in teardown.unawaited)]
+    for obj, first in held_back(teardown):
         # For a namespace or a CRD, the root causes are those of its contents.
+        inside = [explained[o.uid] for o in first if obj in CONTAINERS and o.uid in explained]
         blockers = tuple(
             blocker
             if blocker.object == d.object
@@ -63,17 +71,25 @@ def leftovers(teardown: Teardown, awaited: Sequence[Leftover] | None = None) -> 
             for d in inside
             for blocker in d.blockers
         )
-        detail = "finis has not deleted it: it is to outlive what comes before it"
+        detail = "finis has not deleted it" + f": {some_of(first, 2)} must go first" * bool(first)
         own = Blocker(obj.ref, "not-deleting", detail=detail)
         diagnosis = Diagnosis(obj.ref, bool(obj.deleting), blockers or (own,), notes=(detail,))
         result.append(Leftover(obj, diagnosis))
     return result
 
 
+def held_back(teardown: Teardown) -> list[tuple[Object, list[Object]]]:
+    """Each object that has not had its turn, with some of those for which it waits."""
+    stuck = {obj.uid: obj for obj in (*teardown.awaited, *(obj for obj, _ in teardown.failed))}
+    causes = teardown.plan.order.precedence.waiting_for(stuck, _CAUSES)
+    return [(obj, [stuck[uid] for uid in causes.get(obj.uid, ())]) for obj in teardown.untouched]
+
+
 def waits_for(obj: Object) -> str:
     """What an object's own metadata says that it waits for, in a few words."""
     if not obj.deleting:
-        return "the garbage collector has yet to delete it"
+        who = "its provisioner" if storage.is_volume(obj) else "the garbage collector"
+        return f"{who} has yet to delete it"
     if obj.finalizers:
         return f"finalizer{'s' * (len(obj.finalizers) > 1)} {', '.join(obj.finalizers)}"
     return "its contents are being deleted" if obj in NAMESPACES else "it is shutting down"

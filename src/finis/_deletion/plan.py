@@ -2,64 +2,188 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
 
-from finis._base.groups import is_custom
-from finis._base.objects import Object
+from finis._base.errors import ApiError, NotServed
+from finis._base.kind import Kind
+from finis._base.objects import Object, Ref
 from finis._base.resource import Unseen
-from finis._deletion.rules.order import CONTAINERS, NAMESPACES, waves
+from finis._base.text import some_of
+from finis._deletion.dependents import Finder
+from finis._deletion.protected import refuse_protected
+from finis._deletion.result import DeletePlan
+from finis._deletion.rules import cost
+from finis._deletion.rules.cascade import cleanups
+from finis._deletion.rules.controllers import Controllers, controllers
+from finis._deletion.rules.options import Options
+from finis._deletion.rules.order import Order, order
+from finis._deletion.rules.reach import Reach
+from finis._deletion.survey import Survey
+from finis._graph.fields import dig, entries
+from finis._graph.graph import BINDINGS, CONTAINERS, CRDS
+from finis._graph.inquiry import Inquiry
 from finis._kube.api import Api
 from finis._kube.concurrency import each
 from finis._kube.delete import delete_object
-from finis._kube.scan import scan, scannable
+from finis._kube.scan import scannable
+
+_WHO_AM_I = Kind("authentication.k8s.io/v1", "SelfSubjectReview")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    """`contents` is what each named namespace and CRD takes with it, by its UID."""
+    options: Options
+    reach: Reach
+    order: Order
+    impact: tuple[cost.Impact, ...]
+    stranded: list[cost.Stranded]
+    warnings: list[str]
+    unseen: list[Unseen]
 
-    named: Sequence[Object]
-    waves: list[list[Object]] = field(default_factory=list)
-    contents: dict[str, list[Object]] = field(default_factory=dict)
-    unseen: list[Unseen] = field(default_factory=list)
+    @property
+    def waves(self) -> list[list[Object]]:
+        return self.order.waves
 
     @property
     def doomed(self) -> dict[str, Object]:
-        """All that goes, dependents aside, by UID."""
-        return {obj.uid: obj for group in (*self.waves, *self.contents.values()) for obj in group}
+        """All that goes, by UID."""
+        return self.reach.doomed
+
+    @property
+    def cleanups(self) -> list[tuple[Object, str]]:
+        """Each finalizer whose cleanup will run."""
+        return [(obj, name) for obj in self.doomed.values() for name in cleanups(obj)]
+
+    def as_data(self) -> DeletePlan:
+        return DeletePlan(
+            tuple(tuple(obj.ref for obj in wave) for wave in self.waves),
+            self.impact,
+            tuple((obj.ref, name) for obj, name in self.cleanups),
+            tuple(self.warnings),
+            tuple(self.unseen),
+        )
 
 
-async def make_plan(api: Api, named: Sequence[Object]) -> Plan:
-    """Raises, with nothing changed, if the server would refuse to delete a namespace or a CRD."""
-    plan = Plan(list({obj.uid: obj for obj in named}.values()))
-    # One that is already terminating is being emptied, in an order that is no longer ours.
-    containers = [obj for obj in plan.named if obj in CONTAINERS and not obj.deleting]
-    if containers:
-        await each(containers, lambda container: delete_object(api, container, dry_run=True))
-        await _read_contents(api, plan, containers)
-    plan.waves = waves(plan.named, (obj for found in plan.contents.values() for obj in found))
-    return plan
+async def make_plan(
+    api: Api,
+    named: Sequence[Object],
+    options: Options,
+    *,
+    kept: Mapping[str, tuple[Object, str]] | None = None,
+    absent: Sequence[Ref] = (),
+) -> Plan:
+    """`kept` are objects to leave alone, with their marks, and `absent` those that have gone.
+
+    Raises, with nothing changed, if an object is protected, or if the server would refuse to delete
+    something whose contents finis would delete ahead of it.
+    """
+    named = list({obj.uid: obj for obj in named}.values())
+    await each([obj for obj in named if obj in CONTAINERS], lambda obj: _rehearse(api, obj))
+    async with AsyncExitStack() as stack:
+        resources, _ = await scannable(api, insist=True)
+        survey = Survey(api, Finder(api, stack), resources)
+        reach = await survey.reach(named, options.cascade, absent)
+        await refuse_protected(api, named, [reach.doomed[uid] for uid in reach.links])
+        await survey.read_needs(reach)
+        found = await _controllers(api, reach, await survey.held_elsewhere(reach), options)
+    steps = order(reach, found, options, await _own_rights(api, reach))
+    owners = {list(reach.above(uid))[-1] for uid in steps.steps.keys() - reach.named}
+    await each(
+        [obj for obj in named if obj.uid in owners and obj not in CONTAINERS],
+        lambda obj: _rehearse(api, obj),
+    )
+    stranded = list(cost.stranded(reach, found))
+    hooks = list(cost.unserved_hooks(reach))
+    impact = (
+        *cost.impact(reach, kept or {}),
+        *(cost.unread_impact(reach, one) for one in survey.unread),
+        *map(cost.stranded_impact, stranded),
+        *hooks,
+    )
+    unseen = sorted({entry.resource: entry for entry in sorted(survey.unseen)}.values())
+    warnings = [*_of_stranded(stranded, hooks), *_of_order(reach, found, steps)]
+    return Plan(options, reach, steps, impact, stranded, warnings, unseen)
 
 
-async def _read_contents(api: Api, plan: Plan, containers: Sequence[Object]) -> None:
-    resources, down = await scannable(api, insist=True)
-    namespaced = [r for r in resources if r.namespaced and r.name != "events"]
-    custom = {r.name: r for r in resources if is_custom(r.kind)}
-    unseen: set[Unseen] = set()
+async def _rehearse(api: Api, obj: Object) -> None:
+    await delete_object(api, obj, dry_run=True)
 
-    async def read(container: Object) -> None:
-        if container in NAMESPACES:
-            found, missed = await scan(api, namespaced, container.name, insist=True)
-            missed += down
-        elif container.name in custom:
-            found, missed = await scan(api, [custom[container.name]], None, insist=True)
-        else:
-            group = container.name.partition(".")[2]
-            reasons = [entry.reason for entry in down if entry.resource.startswith(f"{group}/")]
-            found, missed = [], [Unseen(container.name, reason) for reason in reasons[:1]]
-        plan.contents[container.uid] = found
-        unseen.update(missed)
 
-    await each(containers, read)
-    plan.unseen = sorted(unseen)
+async def _controllers(
+    api: Api, reach: Reach, staying: Sequence[Object], options: Options
+) -> Controllers:
+    doomed = reach.doomed.values()
+    going = [obj for obj in doomed if cleanups(obj)]
+    # One object and its dependents have no order that a controller could change.
+    alone = len(reach.named) + len(reach.gone) == 1 and not any(obj in CONTAINERS for obj in doomed)
+    if not (staying or (going and (options.explain or not alone))):
+        return Controllers({}, {}, False)
+    # Imported late: most deletes have no finalizer to ask about.
+    from finis._diagnosis.fetch import settle
+
+    crds = [obj for obj in doomed if obj in CRDS]
+    return await settle(api, lambda evidence: controllers(Inquiry(evidence), going, staying, crds))
+
+
+async def _own_rights(api: Api, reach: Reach) -> set[str]:
+    """The named bindings, roles and account without which the user could not finish the delete."""
+    graph = reach.graph
+    bindings = [o for uid, o in graph.bodies.items() if o in BINDINGS and uid in reach.named]
+    if not bindings:
+        return set()
+    user: dict[str, Any] = {}
+    with suppress(ApiError, NotServed):
+        review = {"apiVersion": _WHO_AM_I.api_version, "kind": _WHO_AM_I.kind}
+        reply = await api.create(await api.resource(_WHO_AM_I), None, review, dry_run=True)
+        user = dig(reply, "status", "userInfo") or {}
+    name, groups = user.get("username", ""), set(user.get("groups") or ())
+    if "system:masters" in groups:
+        return set()
+    selves = {("User", name), *(("Group", group) for group in groups - {"system:authenticated"})}
+    found: list[Object | None] = []
+    for binding in bindings:
+        for subject in entries(binding, "subjects"):
+            home = subject.get("namespace") or binding.namespace
+            if (subject["kind"], subject["name"]) in selves:
+                found += [binding, *graph.referred(binding)]
+            elif name == f"system:serviceaccount:{home}:{subject['name']}":
+                account = graph.find("", "ServiceAccount", home, subject["name"])
+                found += [binding, *graph.referred(binding), account]
+    return {obj.uid for obj in found if obj}
+
+
+def _of_stranded(stranded: Sequence[cost.Stranded], hooks: Sequence[cost.Impact]) -> Iterator[str]:
+    left: dict[tuple[str, str], list[Object]] = {}
+    for obj, finalizer, workload in stranded:
+        left.setdefault((str(workload), finalizer), []).append(obj)
+    for (name, finalizer), objects in sorted(left.items()):
+        yield (
+            f"{name} appears to be the controller of {some_of(objects, 1)}, which this delete "
+            f"leaves: without it, finalizer {finalizer} will not be released"
+        )
+    for hook in hooks:
+        yield (
+            f"{hook.object} is not deleted, but its {hook.via} is: the requests that it handles "
+            "will fail, and that can block deletions"
+        )
+
+
+def _of_order(reach: Reach, found: Controllers, steps: Order) -> Iterator[str]:
+    unknown: dict[str, list[Object]] = {}
+    for (uid, finalizer), releaser in found.releasers.items():
+        if uid in reach.doomed and not releaser.workload:
+            unknown.setdefault(finalizer, []).append(reach.doomed[uid])
+    why = "finis may not read all workloads and RBAC to see" if found.blind else "nothing shows"
+    for finalizer, objects in unknown.items():
+        yield (
+            f"{why} who releases {finalizer} on {some_of(objects, 1)}; any workload, Secret "
+            "or RBAC in the plan that could be its controller's waits for it"
+        )
+    for members in steps.cycles:
+        yield (
+            f"a cycle was broken: {some_of(members, 4)} need each other or go together, "
+            "so a cleanup may miss what it needs"
+        )

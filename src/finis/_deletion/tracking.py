@@ -12,9 +12,10 @@ from finis._base.backoff import backoff
 from finis._base.errors import Error, Forbidden, Unauthorized
 from finis._base.kind import Kind
 from finis._base.objects import Object
+from finis._deletion.absence import require_gone
 from finis._kube.api import Api
 from finis._kube.concurrency import each, shared
-from finis._kube.lookup import look_up
+from finis._kube.lookup import look_up, served
 from finis._kube.watch import Listed, Seen, follow
 
 # Beyond this many namespaces, one request for the whole cluster is the lighter load.
@@ -57,6 +58,9 @@ def _is_newer(obj: Object, than: Object) -> bool:
 async def reread(api: Api, entries: Sequence[Tracked], *, whole: bool) -> None:
     """Ask the server for the state of each."""
     found = await look_up(api, (entry.last.ref for entry in entries), whole=whole)
+    for kind in {entry.last.kind for entry in entries if entry.last.ref not in found}:
+        if not await served(api, kind):
+            await require_gone(api, kind)
     for entry in entries:
         entry.saw(found.get(entry.last.ref))
 

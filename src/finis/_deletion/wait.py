@@ -4,23 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import get_args
 
-from finis._base.errors import Error, InputError
+from finis._base.errors import Error, InputError, Refused
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref, view
-from finis._base.text import printable
+from finis._base.text import printable, some_of
+from finis._deletion.absence import require_gone
 from finis._deletion.errors import Stuck
 from finis._deletion.leftovers import explain_leftovers, waits_for
-from finis._deletion.plan import Plan, make_plan
+from finis._deletion.plan import make_plan
+from finis._deletion.result import DeletePlan
 from finis._deletion.rules.cascade import Cascade
+from finis._deletion.rules.cost import Effect, Impact
+from finis._deletion.rules.options import Options
 from finis._deletion.teardown import LAST_LOOK_SECONDS, Teardown
 from finis._kube.api import Api
-from finis._kube.lookup import look_up
+from finis._kube.lookup import look_up, served
 
 _log = logging.getLogger("finis")
+
+
+async def plan_delete(api: Api, targets: Sequence[Object | Ref], cascade: Cascade) -> DeletePlan:
+    """What deleting the targets would do. It changes nothing."""
+    _check_cascade(cascade)
+    found = await _find(api, targets, whole=False)
+    return (await make_plan(api, found, Options(cascade, explain=True))).as_data()
 
 
 async def delete_and_wait(
@@ -31,33 +42,41 @@ async def delete_and_wait(
     cascade: Cascade = "auto",
     timeout: float | None = 300,
     on_change: Callable[[Object], object] | None = None,
+    consent: bool = False,
+    refuse: Collection[str] = (),
 ) -> None:
     """Return once the target is gone, and with `cascade="auto"` its dependents. Raises `Stuck`.
 
     `kind` gives the states of a `Ref` their typed spec.
     """
-    if cascade not in get_args(Cascade):
-        raise InputError(f"cascade is {cascade!r}; use auto, foreground, background or orphan")
+    _check_cascade(cascade)
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise InputError(f"timeout is {timeout!r}; give seconds, or None for no limit")
-    ref = target.ref if isinstance(target, Object) else target
+    if isinstance(refuse, str) or not set(refuse) <= set(get_args(Effect)):
+        raise InputError(f"refuse is {refuse!r}; give a list of: {', '.join(get_args(Effect))}")
     kind = target.kind if isinstance(target, Object) else kind
-    found = (await look_up(api, [ref], whole=True)).get(ref)
+    found = await _find(api, [target], whole=True)
     # The UID of one that has gone still finds its dependents, so that a retry waits for them too.
-    obj = found or target
+    obj = found[0] if found else target
     if not isinstance(obj, Object):
         return
 
     def typed(state: Object) -> Object:
         return view(state, kind if state.kind == kind else None)
 
-    plan = await make_plan(api, [obj]) if found else Plan([])
+    absent = [obj.ref] if not found and cascade == "auto" else []
+    plan = await make_plan(api, found, Options(cascade), absent=absent)
+    _require_consent(obj, plan.impact, consent, refuse)
     teardown = Teardown(
-        api, plan, cascade=cascade, on_change=on_change and (lambda state: on_change(typed(state)))
+        api, plan, on_change=on_change and (lambda state: on_change(typed(state))), consent=consent
     )
     if found and on_change:
         on_change(typed(obj))
-    finished = await teardown.run(timeout, after=[ref] if not found and cascade == "auto" else ())
+    finished = await teardown.run(timeout)
+    for note in plan.warnings:
+        _log.info("deleting %s: %s", printable(str(obj)), printable(note))
+    for volume in teardown.unreclaimed:
+        _log.warning("%s is still there: nothing shows a provisioner", printable(str(volume)))
     if unseen := ", ".join(entry.resource for entry in teardown.unseen):
         # A user with narrow rights would hear this on every call.
         denied = all("forbidden" in entry.reason for entry in teardown.unseen)
@@ -83,3 +102,29 @@ async def delete_and_wait(
         async with asyncio.timeout(LAST_LOOK_SECONDS):
             last = (await look_up(api, [last.ref], whole=True)).get(last.ref, last)
     raise Stuck(printable(message), [leftover.diagnosis for leftover in leftovers], typed(last))
+
+
+def _check_cascade(cascade: Cascade) -> None:
+    if cascade not in get_args(Cascade):
+        raise InputError(f"cascade is {cascade!r}; use auto, foreground, background or orphan")
+
+
+async def _find(api: Api, targets: Sequence[Object | Ref], *, whole: bool) -> list[Object]:
+    refs = [target.ref if isinstance(target, Object) else target for target in targets]
+    found = await look_up(api, refs, whole=whole)
+    for kind in {Kind(ref.api_version, ref.kind) for ref in refs if ref not in found}:
+        if not await served(api, kind):
+            await require_gone(api, kind)
+    return [found[ref] for ref in refs if ref in found]
+
+
+def _require_consent(
+    obj: Object, impact: Sequence[Impact], consent: bool, refuse: Collection[str]
+) -> None:
+    if refused := [entry for entry in impact if entry.effect in refuse]:
+        why = "it has an effect that is refused"
+    elif refused := [entry for entry in impact if entry.consent and not consent]:
+        why = "it reaches further than what was named; `consent=True` allows that"
+    else:
+        return
+    raise Refused(printable(f"{obj} was not deleted, since {why}: {some_of(refused, 3)}"))

@@ -17,7 +17,7 @@ from finis._graph.fields import dig, entries
 
 _ARGO = "argoproj.io"
 _HELM = "helm.sh"
-_INSTANCE = "app.kubernetes.io/instance"
+INSTANCE = "app.kubernetes.io/instance"
 _HELM_POLICY = "helm.sh/resource-policy"
 _ARGO_OPTIONS = "argocd.argoproj.io/sync-options"
 _KEEP = {
@@ -92,8 +92,8 @@ def tags(obj: Object) -> list[Tag]:
         application = labels.get("argocd.argoproj.io/instance", "")
     if application:
         found.append(Tag(_ARGO, "", application))
-    elif application := labels.get(_INSTANCE, ""):
-        found.append(Tag(_INSTANCE, "", application))
+    elif application := labels.get(INSTANCE, ""):
+        found.append(Tag(INSTANCE, "", application))
     return found
 
 
@@ -101,8 +101,8 @@ def label_of(tag: Tag) -> str | None:
     """The label that every object with this tag has, so that a server can select them."""
     if tag.tool == names.PREFIX:
         return names.OWNER_LABEL
-    if tag.tool == _INSTANCE:
-        return _INSTANCE
+    if tag.tool == INSTANCE:
+        return INSTANCE
     return None if tag.tool in (_ARGO, _HELM) else f"{tag.tool}/name"
 
 
@@ -122,7 +122,7 @@ def inventory(obj: Object) -> Inventory | None:
             found.append(Tag(tool, obj.namespace or "", obj.name))
     if _is_application(obj):
         # Helm charts set the instance label too, so it counts only where no inventory says better.
-        for tool in (_ARGO,) if items else (_ARGO, _INSTANCE):
+        for tool in (_ARGO,) if items else (_ARGO, INSTANCE):
             found += [Tag(tool, "", obj.name), Tag(tool, "", f"{obj.namespace}_{obj.name}")]
     if _is_release(obj):
         found.append(_release(obj, body))

@@ -25,6 +25,8 @@ _BARE = ("secret", "secrets", "configmap", "serviceaccount", "storageclass", "cl
 _BACKWARDS = {("PersistentVolume", "claimRef"), ("VolumeSnapshotContent", "volumeSnapshotRef")}
 # Free text and others' schemas, in which a `name` means nothing here.
 _OPAQUE = {"labels", "annotations", "matchLabels", "nodeSelector", "openAPIV3Schema"}
+# A Pod is on its Node, but does not need it in order to go: deleting a dead Node frees its Pods.
+_OPAQUE |= {"nodeName"}
 _NOT_SPEC = {"apiVersion", "kind", "metadata", "status", "data", "binaryData", "subjects"}
 _DEEPEST = 32
 
@@ -99,7 +101,7 @@ def _from_mapping(obj: Object, key: str, value: dict[str, Any]) -> Reference | N
 
 def _from_text(obj: Object, key: str, value: Any, beside: dict[str, Any]) -> Reference | None:
     stem, loose, names = _read_key(key)
-    if not (names and _text(value)):
+    if not (names and _text(value)) or key in _OPAQUE:
         return None
     namespace, _, name = value.rpartition("/")
     namespace = namespace or _text(beside.get(f"{stem}Namespace")) or obj.namespace

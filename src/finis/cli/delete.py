@@ -190,7 +190,7 @@ def command(
     )
     # As in kubectl, only --force gives 0, which does not wait for the Pod's processes to end.
     grace = 0 if force else max(grace_period, 1) if now or grace_period >= 0 else None
-    given: dict[str, Any] = dict(  # noqa: C408
+    settings = deleting.Settings(
         cascade=cascade,
         timeout=timeout or None,
         dry_run=bool(dry_run),
@@ -203,9 +203,6 @@ def command(
         interactive=interactive,
         refuse=refuse,
         include_kept=include_kept,
-    )
-    settings = deleting.Settings(
-        **{k: v for k, v in given.items() if k in deleting.Settings._fields}
     )
     if force:
         warn("--force does not wait for a Pod's processes to end: they may run on, on their node")

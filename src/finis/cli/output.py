@@ -78,11 +78,15 @@ def print_json(document: Any) -> None:
     click.echo(json.dumps(document, indent=2))
 
 
+def can_ask() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
+
+
 def confirm(question: str, *, yes: bool) -> None:
     """Return only with consent: `--yes`, or a yes typed at a terminal. Raises `Refused`."""
     if yes:
         return
-    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+    if not can_ask():
         raise Refused("nothing was changed: there is no terminal to ask on; --yes gives consent")
     import signal
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NoReturn
 
-from finis._base.objects import Object
+from finis._base.objects import Object, Ref
 from finis._base.text import count, duration, printable, some_of
 from finis._deletion.leftovers import waits_for
 from finis._deletion.teardown import Teardown
@@ -37,9 +37,9 @@ async def with_progress(api: Api, teardown: Teardown, work: Awaitable[bool]) -> 
     return finished
 
 
-def tally(objects: Sequence[Object]) -> str:
+def tally(objects: Sequence[Object | Ref]) -> str:
     """`3 Buckets, 1 Secret`."""
-    kinds = Counter(obj.kind.kind for obj in objects).most_common()
+    kinds = Counter(o.kind if isinstance(o, Ref) else o.kind.kind for o in objects).most_common()
     shown = len(kinds) if len(kinds) <= 5 else 4
     parts = [count(number, kind) for kind, number in kinds[:shown]]
     if rest := sum(number for _, number in kinds[shown:]):
@@ -49,7 +49,7 @@ def tally(objects: Sequence[Object]) -> str:
 
 class _Progress:
     def __init__(self, api: Api, teardown: Teardown) -> None:
-        self._api, self._removal = api, teardown
+        self._api, self._teardown = api, teardown
         self._started = time.monotonic()
         self._diagnoses: dict[str | None, Diagnosis] = {}
 
@@ -66,15 +66,11 @@ class _Progress:
                     self._diagnoses = {d.object.uid: d for d in await diagnose(self._api, sample)}
 
     async def plain(self) -> NoReturn:
-        wave, shown, quiet_until = -1, set[tuple[str, str]](), 0.0
+        shown, quiet_until = set[tuple[str, str]](), 0.0
         while True:
-            if wave != self._removal.wave and len(self._removal.plan.waves) > 1:
-                for number in range(wave + 1, self._removal.wave + 1):
-                    note(self._title(number))
-                wave = self._removal.wave
             await asyncio.sleep(0.1)
             now = time.monotonic()
-            if now >= max(quiet_until, self._started + _QUIET_SECONDS):
+            if self._teardown.pulse.lost or now >= max(quiet_until, self._started + _QUIET_SECONDS):
                 rows = self._rows()
                 for who, reason in rows:
                     if (who, reason) not in shown:
@@ -91,8 +87,9 @@ class _Progress:
         from rich.table import Table
         from rich.text import Text
 
-        teardown, spinner = self._removal, Spinner("dots", style="cyan")
-        total = sum(map(len, teardown.plan.waves))
+        teardown, spinner = self._teardown, Spinner("dots", style="cyan")
+        steps = list(teardown.plan.order.steps.values())
+        total, title = len(steps), printable(f"Deleting {tally(steps)}")
         with Live(console=console(stderr=True), auto_refresh=False, transient=True) as live:
             while True:
                 gone = len(teardown.deleted)
@@ -100,7 +97,7 @@ class _Progress:
                 head = Table.grid(padding=(0, 1))
                 head.add_row(
                     spinner,
-                    Text(printable(self._title(teardown.wave)), "bold"),
+                    Text(title, "bold"),
                     ProgressBar(total, gone, width=16),
                     Text(f"{gone:,} of {total:,} gone, {elapsed}", "dim"),
                 )
@@ -113,14 +110,9 @@ class _Progress:
                 live.update(screen, refresh=True)
                 await asyncio.sleep(0.125 if total < 2000 else 0.5)
 
-    def _title(self, wave: int) -> str:
-        waves = self._removal.plan.waves
-        number = f"Wave {wave + 1} of {len(waves)}: deleting" if len(waves) > 1 else "Deleting"
-        return f"{number} {tally(waves[wave])}" if waves else number
-
     def _groups(self) -> list[list[Object]]:
         """Each awaited object alone, or where they are many, together with those like it."""
-        awaited = self._removal.awaited
+        awaited = self._teardown.awaited
         if len(awaited) <= _ROWS:
             return [[obj] for obj in awaited]
         groups: dict[tuple[str, str], list[Object]] = {}
@@ -129,6 +121,8 @@ class _Progress:
         return list(groups.values())
 
     def _rows(self) -> list[tuple[str, str]]:
+        if self._teardown.pulse.lost:
+            return [("the API server", "it has stopped answering")]
         groups = self._groups()
         rows = []
         for objects in groups[:_ROWS]:

@@ -1,11 +1,10 @@
-"""How to delete an object so that its cleanup finds its children, and they go afterwards."""
+"""How an object is deleted, so that its cleanup finds its children and they go afterwards."""
 
 from __future__ import annotations
 
 from typing import Literal, TypeAlias
 
-from finis._base.builtin import FOREGROUND, ORPHAN, foreign_finalizers
-from finis._base.groups import is_custom
+from finis._base.builtin import FOREGROUND, LOAD_BALANCER, ORPHAN, foreign_finalizers
 from finis._base.objects import Object
 
 Cascade: TypeAlias = Literal["auto", "foreground", "background", "orphan"]
@@ -18,7 +17,11 @@ def propagation(obj: Object, cascade: Cascade) -> str:
     # Any other policy would strip this finalizer, and take the dependents that it protects.
     if ORPHAN in obj.finalizers:
         return "Orphan"
-    if obj.deleting:
-        return "Foreground" if FOREGROUND in obj.finalizers else "Background"
-    # In the foreground, children go at once, whatever cleanup their owner still has to run.
-    return "Background" if is_custom(obj.kind) or foreign_finalizers(obj) else "Foreground"
+    # In the foreground, children go at once, whatever cleanup their owner still has to run, and
+    # one stuck child keeps the owner's name taken.
+    return "Foreground" if obj.deleting and FOREGROUND in obj.finalizers else "Background"
+
+
+def cleanups(obj: Object) -> list[str]:
+    """The finalizers whose controller can be a workload, and so can be deleted too soon."""
+    return foreign_finalizers(obj) + [LOAD_BALANCER] * (LOAD_BALANCER in obj.finalizers)

@@ -1,170 +1,195 @@
-"""The order of a teardown: whatever a cleanup may need outlives the object that waits for it."""
+"""The order of a teardown: an object is deleted once all that needs it has gone.
+
+An edge runs from the object that needs something to each step whose DELETE would remove that
+thing. So a namespace waits for the cleanup that needs a Secret in it, and for nothing else.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from enum import IntEnum
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass
 
-from finis import kinds
-from finis._base.builtin import foreign_finalizers
 from finis._base.groups import is_custom
-from finis._base.kind import Kind
 from finis._base.objects import Object
+from finis._deletion.rules.cascade import cleanups
+from finis._deletion.rules.controllers import Controllers
+from finis._deletion.rules.options import Options
+from finis._deletion.rules.precedence import Precedence, Strength
+from finis._deletion.rules.reach import Reach
+from finis._deletion.rules.steps import Steps
+from finis._deletion.rules.suspects import Suspects
+from finis._graph import storage
+from finis._graph.graph import HOOKS, NAMESPACES, WORKLOADS
 
 
-class _Stage(IntEnum):
-    CUSTOM = 0  # custom objects that wait for a cleanup
-    HELD = 1  # built-in objects that do
-    SUPPORT = 2  # other custom objects, and credentials that wait for a cleanup
-    # Before the workloads that serve them: a webhook without a server rejects the later deletes.
-    HOOKS = 3
-    WORKLOADS = 4
-    REST = 5
-    CONTAINERS = 6
+@dataclass(frozen=True)
+class Order:
+    """`steps` are the objects that get a DELETE, by UID, and `waves` the same by level.
 
-
-class _Kinds:
-    """A set of kinds, in any version."""
-
-    def __init__(self, *members: Kind) -> None:
-        self._members = {(kind.group, kind.kind) for kind in members}
-
-    def __contains__(self, obj: Object) -> bool:
-        return (obj.kind.group, obj.kind.kind) in self._members
-
-
-NAMESPACES = _Kinds(kinds.Namespace)
-CRDS = _Kinds(kinds.CustomResourceDefinition)
-CONTAINERS = _Kinds(kinds.Namespace, kinds.CustomResourceDefinition)
-WORKLOADS = _Kinds(
-    *(kinds.Deployment, kinds.StatefulSet, kinds.DaemonSet, kinds.ReplicaSet, kinds.Pod),
-    *(kinds.Job, kinds.CronJob, Kind("v1", "ReplicationController")),
-)
-HOOK_KINDS = (
-    kinds.MutatingWebhookConfiguration,
-    kinds.ValidatingWebhookConfiguration,
-    kinds.APIService,
-)
-_HOOKS = _Kinds(*HOOK_KINDS)
-_RBAC = _Kinds(kinds.Role, kinds.RoleBinding, kinds.ClusterRole, kinds.ClusterRoleBinding)
-_CREDENTIALS = _Kinds(kinds.Secret, kinds.ServiceAccount)
-_STORAGE = _Kinds(kinds.PersistentVolumeClaim, kinds.PersistentVolume)
-_CONTROLLER_NAME = re.compile("operator|controller|manager|provisioner|webhook|csi")
-
-
-def waves(named: Sequence[Object], contents: Iterable[Object] = ()) -> list[list[Object]]:
-    """What to delete, in groups that are each gone before the next is touched.
-
-    Every named object is in one wave. `contents` is what the named namespaces and CRDs would take
-    with them; of those, only the ones that must go while their controller still runs are included.
+    `cycles` are groups that needed each other, and `unreclaimed` the volumes that should go with
+    their claims though nothing shows a provisioner.
     """
-    teardown = _Teardown(named, contents)
-    stages = {obj.uid: teardown.stage(obj) for obj in named}
-    for obj in teardown.unnamed():
-        # From the hooks on, the order no longer matters to a cleanup: its container takes the rest.
-        if (stage := teardown.stage(obj)) < _Stage.HOOKS:
-            stages[obj.uid] = stage
-    grouped: dict[_Stage, list[Object]] = {}
-    for uid, stage in stages.items():
-        grouped.setdefault(stage, []).append(teardown.doomed[uid])
-    return [grouped[stage] for stage in sorted(grouped)]
+
+    steps: dict[str, Object]
+    precedence: Precedence
+    waves: list[list[Object]]
+    cycles: list[list[Object]]
+    unreclaimed: set[str]
 
 
-def may_wait_for_later(obj: Object) -> bool:
-    """Whether the next wave must not wait for this: a claim stays until its Pods have gone."""
-    return obj in _STORAGE and not foreign_finalizers(obj)
+def order(
+    reach: Reach, controllers: Controllers, options: Options, own_rights: Collection[str] = ()
+) -> Order:
+    """`own_rights` are the UIDs of the RBAC that lets the user delete, which goes last."""
+    return _Builder(reach, controllers, options).build(own_rights)
 
 
-def looks_like_controller(obj: Object) -> bool:
-    return obj in WORKLOADS and bool(
-        _CONTROLLER_NAME.search(obj.name) or "control-plane" in obj.labels
-    )
-
-
-class _Teardown:
-    def __init__(self, named: Sequence[Object], contents: Iterable[Object]) -> None:
-        self.doomed = {obj.uid: obj for obj in (*contents, *named)}
-        self._named = {obj.uid for obj in named}
-        self._namespaces = {obj.name for obj in named if obj in NAMESPACES}
-        self._roots = {uid: _root(obj, self.doomed) for uid, obj in self.doomed.items()}
-        held = [obj for obj in self.doomed.values() if foreign_finalizers(obj)]
-        # A managed object that is deleted alone comes back, so its root goes in its place.
-        self._held = {obj.uid for obj in held} | {self._roots[obj.uid].uid for obj in held}
-        self._held_groups = {obj.kind.group for obj in held if is_custom(obj.kind)}
-        self._held_storage = any(obj in _STORAGE for obj in held)
-        self._controllers = {
-            self._roots[uid].uid for uid, obj in self.doomed.items() if looks_like_controller(obj)
+class _Builder:
+    def __init__(self, reach: Reach, controllers: Controllers, options: Options) -> None:
+        self._reach, self._graph, self._controllers = reach, reach.graph, controllers
+        self._options = options
+        self._steps = Steps(reach, controllers)
+        self._edges = Precedence()
+        self._junctions: dict[Hashable, list[str]] = {}
+        self._uses: dict[str, list[Object]] = {}
+        self._suspects = Suspects(reach, controllers.blind) if controllers.releasers else None
+        self._hooks = [
+            hook
+            for uid, hook in self._graph.bodies.items()
+            if hook in HOOKS and uid not in reach.doomed
+        ]
+        self._unreclaimed = {
+            uid
+            for uid, link in reach.links.items()
+            if link.how == "volume" and not storage.has_provisioner(reach.doomed[uid])
         }
-        self._has_workloads = any(obj in WORKLOADS for obj in self.doomed.values())
-        self._has_custom = any(is_custom(obj.kind) for obj in self.doomed.values())
-        self._one_kind = len({obj.kind for obj in self.doomed.values()}) == 1
 
-    def unnamed(self) -> Iterable[Object]:
-        """The contents that might have to go ahead of their container."""
-        for uid, obj in self.doomed.items():
-            if uid in self._named or self._roots[uid] is not obj:
+    def build(self, own_rights: Collection[str]) -> Order:
+        steps, edges, doomed = self._steps.objects, self._edges, self._reach.doomed
+        if len(steps) > 1 or self._steps.held:
+            for uid, obj in doomed.items():
+                if uid not in self._unreclaimed:
+                    self._order_after(obj)
+        self._give_head_starts()
+        last = edges.junction(steps.keys() & own_rights)
+        for uid in (steps.keys() - own_rights) if last else ():
+            edges.add(uid, last, Strength.GUESS)
+        for uid in (edges.after.keys() & doomed.keys()) - steps.keys():
+            if trigger := self._steps.trigger(uid):
+                edges.add(trigger, [uid], Strength.FIXED)
+        cycles = [
+            [doomed[uid] for uid in sorted(members, key=lambda uid: str(doomed[uid]))]
+            for strength, members in edges.break_cycles()
+            if strength == Strength.CONTROLLER
+            or (strength > Strength.GUESS and len(steps.keys() & members) > 1)
+        ]
+        if not self._options.wait:
+            edges.drop(Strength.HEAD_START, Strength.REFERENCE, Strength.STORAGE)
+        edges.trim(steps)
+        waves: dict[int, list[Object]] = {}
+        for uid, level in edges.levels(steps).items():
+            waves.setdefault(level, []).append(steps[uid])
+        return Order(steps, edges, [waves[n] for n in sorted(waves)], cycles, self._unreclaimed)
+
+    def _order_after(self, obj: Object) -> None:
+        """Add the edges to all that has to outlive this object."""
+        uid, edges, steps = obj.uid, self._edges, self._steps
+        held, is_step = bool(cleanups(obj)), uid in steps.objects
+        trigger = steps.trigger(uid)
+        for used in self._used_by(obj):
+            takers = steps.takers(used)
+            if storage.is_volume(used) or (storage.is_claim(used) and obj in WORKLOADS):
+                if used.uid in self._reach.doomed:
+                    edges.add(uid, (used.uid, *(takers - steps.takers(obj))), Strength.STORAGE)
+            elif held or obj in HOOKS:
+                edges.add(uid, self._guard(used), Strength.CLEANUP)
+            elif is_step or (trigger not in takers and self._options.cascade == "auto"):
+                edges.add(uid, takers, Strength.REFERENCE)
+        if held:
+            self._order_after_cleanup(obj)
+        if is_step:
+            edges.add(uid, self._gates(obj, "DELETE"), Strength.CLEANUP)
+            # Deleted before its controller, it would be made again.
+            if obj.controller and (owner := self._reach.doomed.get(obj.controller.uid)):
+                edges.add(owner.uid, [uid] * (owner not in NAMESPACES), Strength.REFERENCE)
+
+    def _order_after_cleanup(self, obj: Object) -> None:
+        uid, edges = obj.uid, self._edges
+        if obj not in NAMESPACES:
+            trigger = self._steps.trigger(uid)
+            for child in (*self._descendants(obj), *self._graph.applied(obj)):
+                edges.add(uid, self._steps.takers(child) - {trigger}, Strength.CLEANUP)
+        edges.add(uid, self._gates(obj, "UPDATE"), Strength.CLEANUP)
+        for finalizer in cleanups(obj):
+            found = self._controllers.releasers.get((uid, finalizer))
+            if not (found and self._suspects):
                 continue
-            if (
-                uid in self._held
-                or self._frees_storage(obj)
-                or (not obj.owners and obj.kind.group in self._held_groups)
-            ):
-                yield obj
+            if found.workload:
+                edges.add(uid, self._guard(found.workload), Strength.CONTROLLER)
+                continue
+            for workload in found.candidates:
+                edges.add(uid, self._guard(workload), Strength.GUESS)
+            product = obj.kind.group if is_custom(obj.kind) else None
+            for key in self._suspects.groups(obj, finalizer, found.manager):
+                edges.add(uid, self._guess(self._suspects, key, product), Strength.GUESS)
 
-    def stage(self, obj: Object) -> _Stage:
-        own, root = self._own_stage(obj), self._roots[obj.uid]
-        if root is obj or obj in CONTAINERS:
-            return own
-        # A child stays for as long as its parent's cleanup runs.
-        after = self._own_stage(root) + bool(foreign_finalizers(root))
-        return max(own, _Stage(min(after, _Stage.CONTAINERS)))
+    def _give_head_starts(self) -> None:
+        """A cleanup may use its namespace in ways that nothing shows: it may start a Job there."""
+        steps, reach = self._steps.objects, self._reach
+        later = {obj.name: [uid] for uid, obj in steps.items() if obj in NAMESPACES}
+        for uid, obj in steps.items():
+            if obj.namespace in later and uid not in reach.named and not cleanups(obj):
+                later[obj.namespace].append(uid)
+        junctions = {name: self._edges.junction(uids, timed=True) for name, uids in later.items()}
+        first = [obj for obj in steps.values() if obj.uid in reach.named] + self._steps.held
+        for obj in first:
+            if obj.namespace in junctions:
+                self._edges.add(obj.uid, junctions[obj.namespace], Strength.HEAD_START)
 
-    def _own_stage(self, obj: Object) -> _Stage:
-        held = obj.uid in self._held
-        if obj in CONTAINERS:
-            return _Stage.CONTAINERS
-        if obj in _HOOKS:
-            return _Stage.HOOKS
-        if is_custom(obj.kind):
-            # One that runs a controller, as an installer's does, outlives its objects.
-            if obj.uid in self._controllers:
-                return _Stage.SUPPORT
-            # Within a group, a cleanup often waits for the objects that use its own to be deleted.
-            early = held or obj.kind.group in self._held_groups
-            return _Stage.CUSTOM if early else _Stage.SUPPORT
-        if obj.uid in self._controllers:
-            return _Stage.WORKLOADS
-        if self._frees_storage(obj):
-            return _Stage.SUPPORT
-        if obj in WORKLOADS:
-            return _Stage.HELD if held else _Stage.WORKLOADS
-        if (obj in _CREDENTIALS or obj in _RBAC) and not self._one_kind:
-            if held:
-                return _Stage.SUPPORT
-            # The user's own right to delete a namespace may come from a binding in it.
-            if obj in _RBAC and obj.namespace in self._namespaces:
-                return _Stage.CONTAINERS
-            if self._held or self._has_custom:
-                return _Stage.REST
-        # With no controller or custom cleanup in sight, there is nothing for it to outlive.
-        if held or not (self._has_workloads or self._held_groups):
-            return _Stage.HELD if self._held else _Stage.SUPPORT
-        return _Stage.REST
+    def _used_by(self, obj: Object) -> list[Object]:
+        if obj.uid not in self._uses:
+            self._uses[obj.uid] = self._graph.uses(obj)
+        return self._uses[obj.uid]
 
-    def _frees_storage(self, obj: Object) -> bool:
-        """A volume's cleanup starts only once its claim, and the Pods that mount it, have gone."""
-        return self._held_storage and (obj in _STORAGE or obj in WORKLOADS)
+    def _descendants(self, obj: Object) -> Iterator[Object]:
+        todo, seen = [obj], {obj.uid}
+        for parent in todo:
+            for child in self._graph.owned.get(parent.uid, ()):
+                if child.uid not in seen:
+                    seen.add(child.uid)
+                    todo.append(child)
+                    yield child
 
+    def _gates(self, obj: Object, operation: str) -> list[str]:
+        """The webhooks that stay while their server goes would refuse what comes after."""
+        kind = obj.kind
+        return self._once(
+            (kind, operation), lambda: self._graph.gates(self._hooks, kind, operation)
+        )
 
-def _root(obj: Object, doomed: Mapping[str, Object]) -> Object:
-    """The topmost of the doomed objects that manage `obj`, or `obj` itself."""
-    seen, current = {obj.uid}, obj
-    while current.controller and (parent := doomed.get(current.controller.uid)):
-        if parent in CONTAINERS:
-            break
-        if parent.uid in seen:
-            return obj
-        seen.add(parent.uid)
-        current = parent
-    return current
+    def _guard(self, obj: Object) -> list[str]:
+        """A junction before every step that would remove this object, or something it needs."""
+        return self._once(obj.uid, lambda: [obj])
+
+    def _guess(self, suspects: Suspects, key: Hashable, product: str | None) -> list[str]:
+        return self._once((key, product), lambda: suspects.members(key, product))
+
+    def _once(self, key: Hashable, objects: Callable[[], Iterable[Object]]) -> list[str]:
+        if key not in self._junctions:
+            self._junctions[key] = self._edges.junction(self._closure(objects()))
+        return self._junctions[key]
+
+    def _closure(self, objects: Iterable[Object]) -> set[str]:
+        todo = list(objects)
+        seen, found = {obj.uid for obj in todo}, set[str]()
+        for obj in todo:
+            found |= self._steps.takers(obj)
+            more = [*self._used_by(obj)]
+            if obj in WORKLOADS:
+                more += self._graph.owned.get(obj.uid, ())
+                more += filter(None, map(self._graph.at, self._controllers.needs.get(obj.uid, ())))
+            for other in more:
+                if other.uid not in seen:
+                    seen.add(other.uid)
+                    todo.append(other)
+        return found
