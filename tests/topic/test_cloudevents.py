@@ -27,7 +27,8 @@ def structured(**fields):
 @given(st.text(min_size=1, max_size=50), st.dictionaries(st.text(), st.integers() | st.text()))
 def test_both_modes_yield_the_same_message(text, data):
     message = structured(subject=text, region=text, data=data)
-    assert message == binary(json.dumps(data).encode(), subject=quote(text), region=quote(text))
+    body = json.dumps(data).encode()
+    assert message == binary(body, "application/json", subject=quote(text), region=quote(text))
     assert message.attributes == {
         **{f"ce-{name}": value for name, value in EVENT.items()},
         "ce-datacontenttype": "application/json",
@@ -40,7 +41,9 @@ def test_both_modes_yield_the_same_message(text, data):
     ("fields", "data"),
     [
         ({}, b""),
-        ({"data": None}, b""),
+        ({"data": None}, b"null"),
+        ({"data": None, "datacontenttype": "text/plain"}, b""),
+        ({"data": None, "data_base64": "AP8="}, b"\x00\xff"),
         ({"data": "hi"}, b'"hi"'),
         ({"data": "hi", "datacontenttype": "application/ld+json; v=1"}, b'"hi"'),
         ({"data": "hé", "datacontenttype": "text/plain"}, "hé".encode()),
@@ -50,6 +53,12 @@ def test_both_modes_yield_the_same_message(text, data):
 )
 def test_the_data_is_the_payload(fields, data):
     assert structured(**fields).data == data
+
+
+def test_only_json_data_implies_a_type():
+    untyped = binary(b"\xff"), structured(data_base64="AP8="), structured()
+    assert not any("ce-datacontenttype" in message.attributes for message in untyped)
+    assert structured(data=None).attributes["ce-datacontenttype"] == "application/json"
 
 
 def test_numbers_arrive_digit_for_digit_behind_a_byte_order_mark():
@@ -101,7 +110,7 @@ def test_a_missing_id_and_time_are_filled_in():
         (lambda: binary(b"x" * 10**7), 413, "Pub/Sub takes 10000000"),
         (lambda: structured(subject="é" * 513), 413, "1026 bytes"),
         (lambda: binary(**{"k" * 254: "v"}), 413, "256 bytes"),
-        (lambda: binary(**{f"k{n}": "v" for n in range(95)}), 413, "101 attributes"),
+        (lambda: binary(**{f"k{n}": "v" for n in range(96)}), 413, "101 attributes"),
     ],
 )
 def test_a_bad_event_is_told_why(send, status, why):
@@ -111,7 +120,7 @@ def test_a_bad_event_is_told_why(send, status, why):
 
 
 def test_an_event_at_the_limits_passes():
-    fields = {"k" * 253: "v" * 1024, **{f"k{n}": "v" for n in range(93)}}
+    fields = {"k" * 253: "v" * 1024, **{f"k{n}": "v" for n in range(94)}}
     assert len(binary(**fields).attributes) == 100
 
 

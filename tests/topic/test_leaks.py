@@ -161,6 +161,60 @@ def test_a_topic_that_another_topic_names_stays_until_the_last_goes(site, google
     assert google.topics == {f"projects/elsewhere/topics/{shared}"}
 
 
+def test_a_topic_is_neither_left_to_a_keyless_topic_nor_deleted_under_a_number(site, google):
+    shared = unique("shared")
+    site.secret()
+    with site.controller():
+        site.topic("first", topic=shared)
+        site.topic("keyless", topic=shared, secret={"name": "absent"})
+        site.topic("numbered", "NoCreateNoDelete", topic=shared, project="123456789012")
+        site.shows("first", "TopicExists", "True")
+        for name in ("keyless", "numbered"):
+            site.shows(name, "TopicExists", "False")
+        site.delete("first")
+        for name in ("keyless", "numbered"):
+            site.shows("first", "finis.dev/topic", "False", saying=f"/{name} ")
+            assert google.has(shared)
+            site.delete(name)
+        site.gone("first")
+    assert not google.has(shared)
+
+
+def test_deletions_list_the_topics_once_unless_the_watch_lags(site, google, proxy):
+    def everywhere(request):
+        return request.resource == "topics" and not request.namespace
+
+    shared = unique("shared")
+    site.secret()
+    with site.controller(kubeconfig=proxy.kubeconfig):
+        for name in ("one", "two", "three"):
+            site.topic(name)
+            site.shows(name, "TopicExists", "True")
+            site.delete(name)
+            site.gone(name)
+        assert proxy.count(verb="list", where=everywhere) == 1
+        with proxy.hold_watches(where=everywhere):
+            for name in ("leaving", "staying"):
+                site.topic(name, topic=shared)
+                site.shows(name, "TopicExists", "True")
+            site.delete("leaving")
+            site.gone("leaving")
+    assert google.has(shared)
+
+
+def test_a_create_that_timed_out_is_waited_for_and_a_cancelled_delete_is_retried(site, google):
+    late = {"error": {"status": "DEADLINE_EXCEEDED"}}
+    site.secret()
+    with site.controller() as controller:
+        with google.fail(504, "PUT", times=1, body=late):
+            site.topic("late")
+            site.shows("late", "TopicExists", "True")
+        with google.fail(499, "DELETE", times=1, body={"error": {"status": "CANCELLED"}}):
+            site.delete("late")
+            site.shows("late", "finis.dev/topic", "False", saying="may still land")
+        assert not google.has("late") and "Blocked" not in controller.output
+
+
 def test_the_originals_finalizer_is_taken_over_and_others_keep_their_order(site, google):
     site.secret()
     others = ["z.example/last", "a.example/first"]

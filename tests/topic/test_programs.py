@@ -1,5 +1,6 @@
 """`finis topic op` and `finis topic publish`, as the processes that Pods run."""
 
+import asyncio
 import contextlib
 import gzip
 import json
@@ -7,7 +8,10 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from aiohttp import web
 
+from finis.controllers.topic import _connections, _programs
+from finis.controllers.topic._pubsub import TopicName
 from tests.support import eventually, run_finis, start_finis
 from tests.topic.pubsub import PROJECT, http
 
@@ -100,7 +104,39 @@ def test_the_publisher_tells_senders_whether_to_try_again(google, env):
         assert send(gzip.compress(b"zipped"), **{"Content-Encoding": "gzip"})[0] == 202
         assert send(large := b"x" * 9_999_000)[0] == 202
         assert [data for data, _ in pull()] == [b"zipped", large]
+        # Knative would retry after any other body, and deliver an event that came back.
+        status, reply = send(Prefer="wait=5, reply")
+        assert (status, bool(reply), len(pull())) == (202, False, 1)
         assert "Traceback" not in server.output and "token-" not in server.output
+
+
+async def test_stalled_senders_are_dropped_and_one_that_waits_for_pubsub_is_not(monkeypatch):
+    dropped = asyncio.Event()
+
+    class Slow:
+        async def publish(self, *_):
+            await dropped.wait()
+            return "1"
+
+    async def send(data):
+        reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+        writer.write(data)
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            return await reader.readline()
+
+    monkeypatch.setattr(_connections, "_SILENCE_SECONDS", 1)
+    runner = web.AppRunner(_programs.publisher(TopicName(PROJECT, "orders"), Slow))
+    await runner.setup()
+    server = await _programs.listen(runner, "127.0.0.1", 0)
+    head = "POST / HTTP/1.1\r\nHost: a\r\n" + "".join(f"{k}: {v}\r\n" for k, v in HEADERS.items())
+    whole = f"{head}Content-Length: 2\r\n\r\nhi".encode()
+    async with asyncio.timeout(60):
+        waiting = asyncio.create_task(send(whole))
+        assert not any(await asyncio.gather(send(b""), send(head.encode()), send(whole[:-1])))
+        dropped.set()
+        assert b" 202 " in await waiting
+    server.close()
+    await runner.cleanup()
 
 
 def test_202_comes_only_once_pubsub_has_the_message_even_during_shutdown(google, env):

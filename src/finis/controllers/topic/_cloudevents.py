@@ -85,14 +85,16 @@ def _structured(body: bytes) -> tuple[dict[str, str], bytes]:
         event = msgspec.json.decode(body.decode("utf-8-sig"), type=dict[str, msgspec.Raw])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise BadEvent(f"the body is no JSON object in UTF-8: {error}") from None
+    # A null attribute is an absent one, but null is a payload like any other.
+    data = event.pop("data", None)
     event = {name: value for name, value in event.items() if value != _NULL}
-    data, encoded = event.pop("data", None), event.pop("data_base64", None)
+    encoded = event.pop("data_base64", None)
     for name, value in event.items():
         if name in _CORE and not _is_string(value):
             raise BadEvent(f"the attribute {name!r} must be a string")
     context = {name: _text(value) for name, value in event.items()}
     if encoded is not None:
-        if data is not None:
+        if data is not None and data != _NULL:
             raise BadEvent("the event has both data and data_base64: give one")
         try:
             return context, base64.b64decode(msgspec.json.decode(encoded, type=str), validate=True)
@@ -100,11 +102,17 @@ def _structured(body: bytes) -> tuple[dict[str, str], bytes]:
             raise BadEvent("data_base64 is not base64") from None
     if data is None:
         return context, b""
-    media_type = _media_type(context.get("datacontenttype") or "application/json")
     # In 0.3, encoded data is a string whatever its type, and goes on beside that attribute.
     is_encoded = context.get("specversion") == "0.3" and "datacontentencoding" in context
-    is_json = media_type.endswith(("/json", "+json")) and not is_encoded
-    return context, bytes(data) if is_json else _text(data).encode()
+    if not (is_encoded or context.get("datacontenttype")):
+        # The one type that an event format implies: the message has left that format.
+        context["datacontenttype"] = "application/json"
+    if (
+        _media_type(context.get("datacontenttype", "")).endswith(("/json", "+json"))
+        and not is_encoded
+    ):
+        return context, bytes(data)
+    return context, b"" if data == _NULL else _text(data).encode()
 
 
 def _is_string(value: msgspec.Raw) -> bool:
@@ -131,7 +139,6 @@ def _completed(context: dict[str, str]) -> dict[str, str]:
     return {
         "id": str(uuid.uuid4()),
         "time": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
-        "datacontenttype": "application/json",
         **context,
     }
 

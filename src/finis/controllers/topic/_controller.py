@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from weakref import WeakValueDictionary
 
 import finis
 from finis.controllers.topic._credentials import google
+from finis.controllers.topic._directory import Directory
 from finis.controllers.topic._google import Access, Google
 from finis.controllers.topic._manifests import Workloads
 from finis.controllers.topic._neighbours import other_user, wait_for_creation
 from finis.controllers.topic._publisher import KnativeService, reconcile_publisher
-from finis.controllers.topic._pubsub import Action, PubSubError, TopicName, new_session
+from finis.controllers.topic._pubsub import TIMED_OUT, Action, PubSubError, TopicName, new_session
 from finis.controllers.topic._resource import SecretKey, Topic, TopicObject
 from finis.controllers.topic._settings import Settings
 from finis.controllers.topic._status import TOPIC_EXISTS, conditions, find, mark, report, truth
 from finis.kinds import Deployment, Job, Pod, Secret, Service
 
+# How long after its time ran out a create is taken to be still under way at Google.
+_LATE_CREATE_SECONDS = 60
+
 
 def controller(settings: Settings) -> finis.Controller:
-    """The Topic controller, for `finis.run` or `finis.serve`."""
+    """The Topic controller, for `finis.run` or `finis.serve`.
+
+    Its start raises `ConfigError` if it needs google-auth and that is not installed.
+
+        finis.run(controller(Settings(publisher_image="registry.example/finis:1")))
+    """
     topics = _Topics(settings)
     return finis.Controller(
         "topic",
@@ -50,12 +60,14 @@ def _deletes(topic: TopicObject) -> bool:
 
 class _Topics:
     _google: Google
+    _directory: Directory
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._in_jobs = settings.ops == "jobs"
         # Several Topics may name one topic: none may find it while another is about to delete it.
-        self._turns: WeakValueDictionary[TopicName, asyncio.Lock] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._creating_until: dict[TopicName, float] = {}
 
     @asynccontextmanager
     async def lifespan(self, kube: finis.Client) -> AsyncIterator[None]:
@@ -63,11 +75,12 @@ class _Topics:
         calls_google = not self._in_jobs or settings.allow_delete_in_process
         if calls_google and not settings.endpoints.emulator_host:
             google()  # A missing extra fails the start, rather than every Topic.
-        async with new_session() as session:
+        async with new_session() as session, aclosing(Directory(kube)) as self._directory:
             self._google = Google(session, settings.endpoints)
             yield
 
     async def reconcile(self, topic: TopicObject, ctx: finis.Context) -> None:
+        self._directory.note(topic)
         with conditions(ctx):
             with _failing_as("CreateFailed" if _creates(topic) else "VerifyFailed", ctx):
                 workloads = await self._ensure_topic(topic, ctx)
@@ -102,7 +115,8 @@ class _Topics:
         if access:
             ctx.recheck(self._settings.verify_every)
             async with self._turn(name):
-                await access.pubsub.perform(action, name)
+                with self._noting_timeout(name):
+                    await access.pubsub.perform(action, name)
         else:
             ctx.job("topic", workloads.job(action), every=self._settings.verify_every)
         return workloads
@@ -115,12 +129,16 @@ class _Topics:
         ctx.drain(Job)
         await wait_for_creation(topic, ctx.kube)
         async with self._turn(name):
-            if other := await other_user(topic, name, self._settings.project, ctx.kube):
+            namers = [t for t in await self._directory.naming(name.id, topic) if t.uid != topic.uid]
+            if other := other_user(name, namers, self._settings.project, _way_out(topic)):
                 ctx.event("DeleteSkipped", f"{name} is left in place, since {other} names it")
                 return
             if not (self._in_jobs and self._deleted_by_job(topic, name, ctx)):
                 secret = self._secret(topic, ctx, metadata_only=False)
                 await self._access(topic, secret).pubsub.perform("delete", name)
+        if (left := self._creating_until.get(name, 0) - time.monotonic()) > 0:
+            raise finis.Wait(f"a request to create {name} timed out, and may still land", left)
+        self._creating_until.pop(name, None)
         mark(ctx, TOPIC_EXISTS, False, "Deleted", f"{name} is deleted")
         del ctx.status["topicId"]
 
@@ -175,7 +193,18 @@ class _Topics:
         return self._google.with_key(base64.b64decode(content), source)
 
     def _turn(self, name: TopicName) -> asyncio.Lock:
-        return self._turns.setdefault(name, asyncio.Lock())
+        # By id alone, since a project has two names.
+        return self._turns.setdefault(name.id, asyncio.Lock())
+
+    @contextmanager
+    def _noting_timeout(self, name: TopicName) -> Iterator[None]:
+        """Pub/Sub cannot cancel a request, so the topic is deleted once more after it."""
+        try:
+            yield
+        except PubSubError as error:
+            if error.status == TIMED_OUT:
+                self._creating_until[name] = time.monotonic() + _LATE_CREATE_SECONDS
+            raise
 
 
 @contextmanager

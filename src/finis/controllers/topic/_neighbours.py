@@ -1,18 +1,15 @@
-"""What else has a say before a topic is deleted. All of it is read live, never from a cache."""
+"""What else has a say before a topic is deleted."""
 
 from __future__ import annotations
 
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterable
 
 import finis
 from finis.controllers.topic._manifests import TOPIC_LABEL, job_label
 from finis.controllers.topic._pubsub import TopicName
-from finis.controllers.topic._resource import Topic, TopicObject
+from finis.controllers.topic._resource import TopicObject
 from finis.controllers.topic._status import find, truth
 from finis.kinds import Job, Pod
-
-# After that, a Topic without a status is taken to be in a namespace that no controller serves.
-_FIRST_PASS_WITHIN = timedelta(minutes=2)
 
 
 async def wait_for_creation(topic: TopicObject, kube: finis.Client) -> None:
@@ -30,29 +27,35 @@ async def wait_for_creation(topic: TopicObject, kube: finis.Client) -> None:
             raise finis.Wait(f"{pod} could still create the topic; it must end first", seconds=2)
 
 
-async def other_user(
-    topic: TopicObject, name: TopicName, default_project: str | None, kube: finis.Client
+def other_user(
+    name: TopicName, namers: Iterable[TopicObject], default_project: str | None, way_out: str
 ) -> TopicObject | None:
-    """A live Topic that names the same Pub/Sub topic."""
-    try:
-        topics = await kube.list(Topic, all_namespaces=True)
-    except finis.Forbidden:  # The controller is confined to one namespace.
-        topics = await kube.list(Topic, namespace=topic.namespace)
-    for other in topics:
+    """The live Topic, of those that name the same id, to which the topic can be left.
+
+    Raises `Wait` while one may need the topic but cannot be relied on to delete it.
+    """
+    doubts = []
+    for other in namers:
         # Not `other.spec`: one malformed Topic must not hold up every deletion.
         spec, status = other.get("spec") or {}, other.status
         project = status.get("projectId") or spec.get("project") or default_project
-        if other.deleting or (status.get("topicId") or spec.get("topic")) != name.id:
+        if other.deleting or not _may_be_one(project, name.project):
             continue
-        if project in (None, name.project) and _awaits_first_pass(other):
+        if not status:
+            doubts.append(f"{other} is new, and may name the same topic")
+        elif not (status.get("topicId") and project):
             # Its key may name this project. And were it deleted before it has recorded the topic,
             # it would leave behind what we left to it.
-            raise finis.Wait(f"{other} is new, and may name the same topic", seconds=1)
-        if project == name.project:
+            doubts.append(f"{other} may name the same topic, and has yet to show its project")
+        elif project != name.project:
+            doubts.append(f"{other} names the same id in project {project}, which may be this one")
+        else:
             return other
+    if doubts:
+        raise finis.Wait(f"{min(doubts)}{way_out}", seconds=3)
     return None
 
 
-def _awaits_first_pass(topic: TopicObject) -> bool:
-    age = datetime.now(UTC) - topic.created if topic.created else _FIRST_PASS_WITHIN
-    return not topic.status and age < _FIRST_PASS_WITHIN
+def _may_be_one(project: object, other: str) -> bool:
+    """A project has an id and a number. Pub/Sub takes either, and does not say which are a pair."""
+    return project in (None, other) or str(project).isdecimal() != other.isdecimal()

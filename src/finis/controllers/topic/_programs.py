@@ -13,6 +13,7 @@ from aiohttp import web
 
 import finis
 from finis.controllers.topic._cloudevents import MAX_MESSAGE_BYTES, BadEvent, to_message
+from finis.controllers.topic._connections import Connection, answering
 from finis.controllers.topic._google import Endpoints, Google
 from finis.controllers.topic._pubsub import Action, PubSub, PubSubError, TopicName, new_session
 
@@ -67,18 +68,27 @@ async def publish(target: Target, host: str, port: int, listening: Callable[[int
         try:
             stop = asyncio.Event()
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-            await web.TCPSite(runner, host or None, port).start()
-            listening(runner.addresses[0][1])
+            server = await listen(runner, host, port)
+            listening(server.sockets[0].getsockname()[1])
             await stop.wait()
+            server.close()
         finally:
             await runner.cleanup()
+
+
+async def listen(runner: web.AppRunner, host: str, port: int) -> asyncio.Server:
+    handlers = runner.server
+    assert handlers
+    loop = asyncio.get_running_loop()
+    return await loop.create_server(lambda: Connection(handlers()), host or None, port, backlog=128)
 
 
 def publisher(topic: TopicName, pubsub: Callable[[], PubSub]) -> web.Application:
     async def receive(request: web.Request) -> web.Response:
         try:
             message = to_message(request.headers.items(), await _body(request))
-            message_id = await pubsub().publish(topic, *message)
+            with answering(request):
+                message_id = await pubsub().publish(topic, *message)
         except BadEvent as bad:
             return web.Response(status=bad.status, text=f"{bad}\n")
         except (PubSubError, finis.ConfigError) as error:
@@ -86,6 +96,9 @@ def publisher(topic: TopicName, pubsub: Callable[[], PubSub]) -> web.Application
             status = _status(error)
             headers = {"Retry-After": "5"} if status in (429, 503) else {}
             return web.Response(status=status, text=f"{error}\n", headers=headers)
+        if _expects_an_event(request):
+            # Knative takes any other body for a failure, and an event for a new one to deliver.
+            return web.Response(status=202)
         answer = {"id": message.attributes["ce-id"], "messageId": message_id}
         return web.json_response(answer, status=202)
 
@@ -95,6 +108,11 @@ def publisher(topic: TopicName, pubsub: Callable[[], PubSub]) -> web.Application
     app = web.Application(client_max_size=_MAX_BODY_BYTES)
     app.add_routes([web.get("/healthz", health), web.post("/{path:.*}", receive)])
     return app
+
+
+def _expects_an_event(request: web.Request) -> bool:
+    preferences = ",".join(request.headers.getall("Prefer", ())).lower().split(",")
+    return any(preference.partition(";")[0].strip() == "reply" for preference in preferences)
 
 
 async def _body(request: web.Request) -> bytes:

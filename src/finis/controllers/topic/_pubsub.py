@@ -21,6 +21,8 @@ PROJECT_PATTERN = r"^[a-z0-9]([a-z0-9.:-]{0,126}[a-z0-9])?$"
 
 Action = Literal["create", "exists", "delete"]
 
+TIMED_OUT = "DEADLINE_EXCEEDED"
+
 _TIMEOUT_SECONDS = 30
 
 
@@ -35,7 +37,7 @@ class PubSubError(finis.Error):
     @property
     def passing(self) -> bool:
         """Whether the same call may succeed later, with nobody acting."""
-        return self.code in (0, 408, 429) or self.code >= 500 or self.status == "ABORTED"
+        return self.code in (0, 408, 429, 499) or self.code >= 500 or self.status == "ABORTED"
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +81,8 @@ async def exchange(
             body = await response.read()
     except (aiohttp.ClientError, TimeoutError) as error:
         cause = str(error) or f"no answer in {_TIMEOUT_SECONDS} s"
-        raise PubSubError(f"cannot {what}: {cause}") from None
+        status = TIMED_OUT if isinstance(error, TimeoutError) else ""
+        raise PubSubError(f"cannot {what}: {cause}", status=status) from None
     try:
         reply = json.loads(body)
     except ValueError:

@@ -13,7 +13,10 @@ from finis.controllers.topic._pubsub import PROJECT_PATTERN
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    """The options of `finis topic`, under the same names. `verify_every` is in seconds."""
+    """The options of `finis topic`, under the same names. `verify_every` is in seconds.
+
+    Raises `InputError` for a missing image or a malformed value.
+    """
 
     publisher_image: str
     job_image: str | None = None
