@@ -106,6 +106,18 @@ def test_cascade_with_a_late_child_and_a_kill(policy, scene, proxy):
     assert (scene.held("neighbour", "pods"), scene.held("other")) == ([DRAIN], [RELEASE_FINALIZER])
 
 
+def test_a_child_of_two_parents_is_released_with_the_last(scene, kubeconfig):
+    with release(scene, kubeconfig, *RULE):
+        first, last = held_parent(scene, "first"), held_parent(scene, "last")
+        owners = owned_by(first) + owned_by(last)
+        scene.add("shared", DRAIN, plural="secrets", ownerReferences=owners)
+        delete(scene, "first", "Background")
+        eventually(lambda: scene.held("first") is None)
+        assert scene.held("shared", "secrets") == [DRAIN]
+        delete(scene, "last", "Background")
+        eventually(lambda: scene.held("shared", "secrets") is None)
+
+
 def test_namespace_deletion_with_a_late_finalizer_and_a_kill(scene, proxy, control_plane):
     path = f"/api/v1/namespaces/{scene.namespace}"
     with release(scene, proxy.kubeconfig, *FORCE) as first:
@@ -251,7 +263,8 @@ def test_the_arangodb_preset(scene, kubeconfig, control_plane):
         scene.add("foreign", exists, plural=claims, body=CLAIM, labels=labels | {"app": "x"})
         control_plane.request("DELETE", f"{path}/db")
         eventually(lambda: get(control_plane, f"{path}/db") is None)
-    assert len(ARANGODB.finalizers) == 7
+    assert len(ARANGODB.finalizers) == 8
+    assert "gateway.database.arangodb.com/tls-keyfile" in ARANGODB.finalizers
     assert (scene.held("agent", "pods"), scene.held("plain", "pods")) == (None, None)
     assert scene.held("data", claims) == ["kubernetes.io/pvc-protection"]
     assert exists in scene.held("foreign", claims)

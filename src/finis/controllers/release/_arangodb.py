@@ -15,6 +15,7 @@ ARANGODB = Release(
         "replication.database.arangodb.com/stop-sync",
         "agent.database.arangodb.com/agency-serving",
         "dbserver.database.arangodb.com/drain",
+        "gateway.database.arangodb.com/tls-keyfile",
         "pod.database.arangodb.com/delay",
         "pvc.database.arangodb.com/member-exists",
     ),

@@ -5,11 +5,19 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 import finis
-from finis.controllers.release._rule import Release, is_orphaning, is_to_be_deleted, kinship, owns
+from finis.controllers.release._rule import (
+    Release,
+    is_orphaning,
+    is_to_be_deleted,
+    kinship,
+    owns,
+    parents_of,
+)
 
 _log = logging.getLogger("finis")
 _WORKERS = 8
@@ -70,6 +78,8 @@ class ChildrenPass:
         relation = kinship(release, parent, obj)
         if relation == "stranger" or (relation != "child" and not await self._is_below(obj)):
             return
+        if await self._has_another_parent(obj):
+            return
         child: finis.Object | None = obj
         if held:
             child = await self.kube.remove_finalizer(obj, *held)
@@ -86,6 +96,22 @@ class ChildrenPass:
             self.clean = False
         else:
             _log.info("%s: force-deleted %s", parent, child)
+
+    async def _has_another_parent(self, obj: finis.Object) -> bool:
+        """Whether one lives on, whose deletion will release it.
+
+        From the server: of two parents that are deleted at once, one must see that of the other.
+        """
+        # A parent that is not being deleted is here because its namespace is, which takes them all.
+        for owner in parents_of(self.release, obj) if self.parent.deleting else ():
+            if owner.uid != self.parent.uid:
+                with suppress(finis.NotFound):
+                    other = await self.kube.get(
+                        self.release.parent, owner.name, namespace=obj.namespace, metadata_only=True
+                    )
+                    if other.uid == owner.uid and not other.deleting:
+                        return True
+        return False
 
     async def _is_below(self, obj: finis.Object) -> bool:
         """Whether the object's chain of controllers leads to the parent."""

@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,12 @@ _PAUSE_SECONDS = 0.1
 
 
 def loop(release: Release, *, name: str = "finis-release") -> finis.Loop:
-    """A `Loop` that carries out `release`, and caches metadata only."""
+    """A `Loop` that carries out `release`, and caches metadata only.
+
+    Its start raises `InputError` if the children's scope does not fit the parent's.
+
+        finis.run(loop(Release(parent=Database, children=[Pod], finalizers=["example.com/drain"])))
+    """
     annotation = finis.names.REASON_ANNOTATION + name
     if release.parent_finalizer != finis.names.RELEASE_FINALIZER:
         # Two processes with a rule each would otherwise clear each other's reason without end.
@@ -44,6 +49,8 @@ def loop(release: Release, *, name: str = "finis-release") -> finis.Loop:
         metadata_only=True,
         lifespan=parents.lifespan,
         rules=_rules(release),
+        cleanup=finis.Cleanup(parents.finalizers, parents.release_vanished),
+        identity=release.parent_finalizer,
     )
 
 
@@ -75,6 +82,9 @@ class _Parents:
         if parent is None:
             return None
         if not self._looks_doomed(parent, ctx):
+            # It makes nothing, so it has no reason to wait where it cannot record.
+            with suppress(finis.Wait):
+                await ctx.record(parent)
             await self._warn_of_own_namespace(parent, kube)
             return None
         parent = await self._doomed(parent, kube)
@@ -92,6 +102,22 @@ class _Parents:
             _log.info("%s: its children are released", parent)
         return None
 
+    def finalizers(self, parent: finis.Object) -> tuple[str, ...]:
+        name = self.release.parent_finalizer
+        # One that children have too is their operator's, which may well remove it before we do.
+        return () if parent.deleting and name in self.release.finalizers else (name,)
+
+    async def release_vanished(self, parent: finis.Object, ctx: finis.LoopContext) -> float | None:
+        """For a parent that a DELETE removed although it had the finalizer."""
+        namesake = ctx.cache(self.release.parent).get(parent.name, namespace=parent.namespace)
+        # The label holds a name, which may now be the namesake's.
+        by_owner = replace(self.release, match_label=None, match_also=None)
+        children = ChildrenPass(ctx.kube, by_owner if namesake else self.release, parent)
+        await children.run()
+        if children.failures:
+            raise finis.Error(min(children.failures))
+        return None if children.clean else _PAUSE_SECONDS
+
     def in_namespace(self, change: finis.Change, ctx: finis.LoopContext) -> Iterable[finis.Key]:
         if not change.object.deleting:
             return ()
@@ -103,7 +129,8 @@ class _Parents:
         due = child.kind in release.force_delete or {*child.finalizers} & {*release.finalizers}
         if change.type == "DELETED" or not due:
             return ()
-        names = filter(None, (*parents_of(release, child), named_parent(release, child)))
+        owners = (owner.name for owner in parents_of(release, child))
+        names = filter(None, (*owners, named_parent(release, child)))
         parents = [ctx.cache(release.parent).get(n, namespace=child.namespace) for n in names]
         return [finis.Key.of(p) for p in parents if p and self._looks_doomed(p, ctx)]
 
@@ -151,10 +178,10 @@ class _Parents:
 def _check_scopes(
     ctx: finis.LoopContext, parent: finis.Resource, children: Iterable[finis.Resource | None]
 ) -> None:
-    if ctx.namespace and not parent.namespaced:
+    if ctx.namespaces and not parent.namespaced:
         raise finis.InputError(
             f"{parent.name} are in no namespace and may have children in any: "
-            f"run for all namespaces, not just {ctx.namespace}"
+            f"run for all namespaces, not just {', '.join(ctx.namespaces)}"
         )
     for child in children:
         if child and parent.namespaced and not child.namespaced:

@@ -92,10 +92,10 @@ def named_parent(release: Release, obj: finis.Object) -> str | None:
     return None
 
 
-def parents_of(release: Release, obj: finis.Object) -> list[str]:
-    """The names of the object's owners that are of the parent's kind, in any version."""
+def parents_of(release: Release, obj: finis.Object) -> list[finis.OwnerReference]:
+    """The object's owners that are of the parent's kind, in any version."""
     wanted = (release.parent.group, release.parent.kind)
-    return [o.name for o in obj.owners if (o.api_version.rpartition("/")[0], o.kind) == wanted]
+    return [o for o in obj.owners if (o.api_version.rpartition("/")[0], o.kind) == wanted]
 
 
 def owns(parent: finis.Object, obj: finis.Object) -> bool:
