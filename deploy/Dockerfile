@@ -14,6 +14,9 @@ RUN python -m venv /opt/finis && /opt/finis/bin/pip install --no-cache-dir ".[to
 FROM python:3.13-slim
 COPY --from=build /opt/finis /opt/finis
 ENV PATH=/opt/finis/bin:$PATH PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1
+# So that the image can take the place of Metacontroller's.
+COPY deploy/metacontroller /usr/bin/metacontroller
+RUN chmod 755 /usr/bin/metacontroller
 WORKDIR /app
 COPY examples examples
 # A number, so that the kubelet can tell that it is not root.

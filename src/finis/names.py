@@ -58,6 +58,8 @@ STANDBY_ANNOTATION = f"{PREFIX}/standby"
 # annotation beside it that lists their types. The second ends in the namespace given with `-n`.
 METACONTROLLER_HOLD = f"{PREFIX}/metacontroller"
 METACONTROLLER_NAMESPACE_HOLD = f"metacontroller.{PREFIX}/"
+# Annotation on a ControllerRevision: the `fieldPaths` that its patch was taken at, as a JSON list.
+FIELD_PATHS_ANNOTATION = f"{PREFIX}/field-paths"
 
 # The ValidatingAdmissionPolicy of `finis protect`. Its bindings add `-0`, `-1` and so on.
 PROTECT_POLICY = "finis-protect"

@@ -20,6 +20,8 @@ TYPES = {
     "Secret": ("v1", "secrets", True),
     "Service": ("v1", "services", True),
     "Pod": ("v1", "pods", True),
+    "PodTemplate": ("v1", "podtemplates", True),
+    "ServiceAccount": ("v1", "serviceaccounts", True),
     "Namespace": ("v1", "namespaces", False),
     "Widget": (f"{GROUP}/v1", "widgets", True),
     "Part": (f"{GROUP}/v1", "parts", True),
@@ -64,6 +66,13 @@ def uid(obj):
 
 def finalizer(controller):
     return f"metacontroller.io/{controller['kind'].lower()}-{controller['metadata']['name']}"
+
+
+def _is_change(request):
+    body = request.json if request.verb == "create" and request.resource == "secrets" else {}
+    name = request.name or body.get("metadata", {}).get("name") or ""
+    ours = request.resource in ("events", "leases") or name.startswith("finis-")
+    return not ours and "dryRun" not in request.query
 
 
 class Rig:
@@ -172,9 +181,9 @@ class Rig:
         return eventually(found, f"the Event {reason} with {text!r}")
 
     def writes(self, **match):
-        """Our writes that could change something, Events aside."""
+        """Our writes that could change something, Events and finis's own records aside."""
         requests = self.proxy.requests(verb="write", **match)
-        return [r for r in requests if r.resource != "events" and "dryRun" not in r.query]
+        return [r for r in requests if _is_change(r)]
 
     def poke(self, parent, hook="sync"):
         """Have a whole pass run over the parent as things are now. Returns its call."""

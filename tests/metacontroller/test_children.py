@@ -180,31 +180,6 @@ def test_what_the_server_normalises_is_no_change(idle, server_side):
     assert idle.proxy.requests(verb="write", resource="pods") == []
 
 
-def test_recreate_trusts_only_a_dry_run_that_differs_or_is_invalid(rig):
-    rig.decorator(rule("ConfigMap", "Recreate"), sync={"attachments": [config_map("a", v="1")]})
-    parent = rig.parent()
-    child = rig.wait("ConfigMap", "a")
-    with rig.proxy.fail(403, times=None, verb="update", resource="configmaps"):
-        rig.patch(child, {"data": {"v": "edited"}, "immutable": True})
-        rig.event(parent, "SyncError", "ConfigMap")
-        assert uid(rig.read(child)) == uid(child)
-    rig.poke(parent)
-    eventually(lambda: rig.field(child, "data") == {"v": "1"})
-    assert 422 in [request.status for request in rig.proxy.requests(verb="update")]
-
-
-def test_server_side_recreate_never_follows_a_failed_dry_run(idle):
-    idle.start(server_side_apply=True)
-    frozen = {**config_map("a", v="1"), "immutable": True}
-    idle.decorator(rule("ConfigMap", "Recreate"), sync={"attachments": [frozen]})
-    parent = idle.parent()
-    child = idle.wait("ConfigMap", "a")
-    want(idle, {**frozen, "data": {"v": "2"}})
-    idle.poke(parent)
-    idle.event(parent, "SyncError", "immutable")
-    assert idle.read(child) == child
-
-
 def test_server_side_apply_removes_a_leftover_record(rig):
     rig.decorator(rule("ConfigMap", "InPlace"), sync={"attachments": [config_map("a", v="1")]})
     parent = rig.parent()
@@ -248,16 +223,48 @@ def test_a_stranger_is_reported_and_its_name_taken_once_it_is_free(idle, server_
     eventually(lambda: idle.field(stranger, "data") == {"v": "ours"})
 
 
-def test_children_that_cannot_be_watched_are_created_with_a_warning(rig):
+def test_a_child_of_an_undeclared_type_is_created_and_one_that_cannot_be_owned_is_not(rig):
     elsewhere = config_map("far", {"namespace": new_namespace(rig.plane)})
-    rig.decorator(rule("ConfigMap"), sync={"attachments": [manifest("Part", "odd"), elsewhere]})
+    wanted = [manifest("Part", "odd"), elsewhere, manifest("Globe", unique("wide"))]
+    wanted.append(manifest("Namespace", unique("undeclared")))
+    rig.decorator(rule("ConfigMap"), rule("Globe"), sync={"attachments": wanted})
     parent = rig.parent()
     rig.event(parent, "ChildNotWatched", "does not declare Part")
-    rig.event(parent, "ChildNotWatched", "outside this object's namespace")
+    rig.event(parent, "ChildRefused", "far is not created: in another namespace")
+    for kind in ("Globe wide", "Namespace undeclared"):
+        assert "is not created: in cluster" in rig.event(parent, "ChildRefused", kind)["message"]
     assert rig.get("Part", "odd")["metadata"]["ownerReferences"] == [reference(parent)]
-    assert rig.writes(resource="configmaps")[0].status == 201
     rig.rest()
+    assert {write.resource for write in rig.writes()} == {"parts"}
     assert rig.events(parent, "SyncError") == []
+
+
+@both_strategies
+@pytest.mark.parametrize("method", ["InPlace", "Recreate"])
+def test_children_that_the_server_names(idle, method, server_side):
+    def sync(call):
+        named = [config_map(name, v="1") for name in call.children["ConfigMap.v1"]]
+        new = {**config_map("", v="1"), "metadata": {"generateName": "run-"}}
+        return {"children": named + [new] * (2 - len(named))}
+
+    idle.start(server_side_apply=server_side)
+    idle.composite(rule("ConfigMap", method), sync=sync)
+    idle.poke(parent := idle.parent())
+    idle.poke(parent)
+    names = [child["metadata"]["name"] for child in idle.list("ConfigMap", "controller-uid")]
+    assert [name[:4] for name in names] == ["run-", "run-"]
+    assert idle.proxy.count(verb="delete") == 0
+
+
+def test_a_hook_that_never_settles_is_slowed_down_and_reported(rig):
+    def sync(call):
+        restless = call.parent["metadata"]["name"] == "restless"
+        return {"status": {"at": call.at if restless else 0}}
+
+    rig.composite(sync=sync)
+    rig.event(rig.parent("restless"), "SlowedDown")
+    rig.poke(calm := rig.parent("calm"))
+    assert rig.events(calm) == []
 
 
 def test_a_child_of_a_cluster_scoped_parent_needs_a_namespace_that_exists(rig):

@@ -29,6 +29,7 @@ def parse(monkeypatch):
         seen.update(serving._asdict(), **overrides, opened=connection.open())
 
     monkeypatch.setattr(Serving, "run", run)
+    monkeypatch.setattr(Serving, "set_up_logging", lambda self: seen.update(logs=self.log_format))
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
 
     def parse(*words):
@@ -61,8 +62,20 @@ def test_defaults_open_no_port_outside_a_pod_and_the_go_programs_inside(parse, m
         ),
         ("-leader-election -leader-election-id n", "lease", "n"),
         ("--zap-log-level=4", "log_level", "info"),
+        ("--zap-log-level=4", "logs", "json"),
+        ("--zap-devel", "logs", "text"),
+        ("--zap-devel --zap-encoder=json", "logs", "json"),
+        ("--zap-encoder=json --log-format=text", "logs", "text"),
+        ("--workers=1", "logs", None),
         ("--zap-log-level=5 --zap-devel", "log_level", "debug"),
         ("-zap-log-level error", "log_level", "error"),
+        ("--zap-devel=true", "log_level", "debug"),
+        ("--leader-election --leader-election-namespace=", "lease", "metacontroller"),
+        ("--leader-election-id= --leader-election-resource-lock=configmaps", "lease", None),
+        ("--leader-election false --workers=9", "workers", 5),
+        ("--metrics-address= --health-probe-bind-address=", "listen", [":8080"]),
+        ("--apply-strategy= --events-burst=0 --events-qps=0 --kubeconfig=", "workers", 5),
+        ("--cache-flush-interval=-1s --target-label-selector= --workers=0", "workers", 1),
     ],
 )
 def test_flags(parse, words, field, value):
@@ -72,6 +85,8 @@ def test_flags(parse, words, field, value):
 def test_throttling_only_when_asked(parse):
     assert parse("-client-go-qps=50")["opened"].items() >= {"qps": 50, "burst": 10}.items()
     assert parse("--client-go-burst", "99")["opened"].items() >= {"qps": 5, "burst": 99}.items()
+    zeros = parse("--client-go-qps=0", "--client-go-burst=0")["opened"]
+    assert zeros.items() >= {"qps": 5, "burst": 10}.items()
     assert "qps" not in parse("--client-go-qps=-1")["opened"]
 
 
@@ -83,7 +98,8 @@ def test_throttling_only_when_asked(parse):
         "--target-label-selector=a=(",
         "--discovery-interval=0s",
         "--metrics-address=nowhere",
-        "--leader-election-resource-lock=configmaps",
+        "--leader-election --leader-election-resource-lock=configmaps",
+        "--leader-election --leader-election-id=",
         "--leader-election --lease=x",
         "--leader-election --leader-election-namespace=Not_One",
         "--dry-run",
@@ -119,7 +135,7 @@ def test_every_go_flag_at_once_and_the_go_programs_lease(idle, kubeconfig):
         --leader-election-namespace={rig.namespace} --leader-election-resource-lock=leases
         --health-probe-bind-address=127.0.0.1:{health} --metrics-address=127.0.0.1:{metrics}
         --zap-log-level=4 --zap-devel --zap-encoder=json --zap-stacktrace-level error
-        --zap-time-encoding=iso8601 --pprof-address=0
+        --zap-time-encoding=millis --pprof-address=0
     """
     with start_finis("metacontroller", *flags.split()) as process:
         process.wait_for(held["holderIdentity"])
@@ -131,6 +147,7 @@ def test_every_go_flag_at_once_and_the_go_programs_lease(idle, kubeconfig):
             with urllib.request.urlopen(f"http://127.0.0.1:{port}/{path}") as reply:
                 assert reply.status == 200
         assert process.terminate() == 0
+    assert all(json.loads(line)["ts"] > 1e12 for line in process.output.splitlines())
 
 
 def apply_example(plane, name, hook):

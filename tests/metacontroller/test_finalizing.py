@@ -73,9 +73,9 @@ def test_only_a_failed_delete_holds_a_parent_that_stopped_matching(rig, make):
 
 
 def test_no_hook_is_called_before_the_finalizer_is_stored(rig):
-    with rig.proxy.fail(403, times=None, verb="patch", resource="widgets"):
+    with rig.proxy.fail(403, times=None, verb="write", resource="widgets"):
         rig.decorator(sync={}, finalize={})
-        rig.event(rig.parent(), "SyncError", "cannot patch Widget")
+        rig.event(rig.parent(), "SyncError", "cannot update Widget")
         assert rig.hooks.calls() == []
     eventually(rig.hooks.calls)
 
@@ -133,23 +133,27 @@ def test_children_are_left_to_the_garbage_collector_in_a_foreground_deletion(rig
 
 
 @both_kinds
-def test_deleting_a_controller_strands_no_finalizer(rig, make):
-    controller = getattr(rig, make)(rule("ConfigMap"), sync={}, finalize={})
+def test_a_controller_that_is_deleted_serves_its_parents_until_they_are_finalized(rig, make):
+    controller = getattr(rig, make)(rule("ConfigMap"), sync={}, finalize=DONE)
     rig.hooks.replies["sync"] = lambda call: wanting(call.parent["metadata"]["name"])(call)
-    live, dying = held(rig, controller, "live"), held(rig, controller, "dying")
+    live, unlabelled = held(rig, controller, "live"), held(rig, controller, "unlabelled")
     child = rig.wait("ConfigMap", "live")
     assert rig.finalizers(controller) == [METACONTROLLER_HOLD]
-    rig.delete(dying)
     rig.delete(controller)
-    event = rig.event(controller, "AwaitingParents", f"Widget {rig.namespace}/dying")
+    event = rig.event(controller, "AwaitingParents", f"Widget {rig.namespace}/live")
     assert "spec.hooks.finalize" in event["message"]
-    assert rig.finalizers(live) == [] and rig.read(controller) and rig.read(dying)
+    late = rig.parent("late")
+    rig.delete(child)
+    rig.wait("ConfigMap", "live")
+    assert rig.finalizers(live) == [finalizer(controller)] and rig.hooks.calls("finalize") == []
 
-    rig.hooks.replies["finalize"] = DONE
-    rig.patch(dying, {"spec": {"wake": 1}})
-    gone(rig, dying, controller)
-    assert rig.hooks.calls("finalize", "live") == []
-    assert (rig.finalizers(live), rig.read(child)) == ([], child)
+    rig.patch(unlabelled, {"metadata": {"labels": None}})
+    eventually(lambda: rig.finalizers(unlabelled) == [])
+    assert rig.read(controller)
+    rig.delete(live)
+    gone(rig, live, controller)
+    assert rig.hooks.calls("finalize", "live") and rig.hooks.calls("finalize", "unlabelled")
+    assert (rig.finalizers(late), rig.hooks.calls(parent="late")) == ([], [])
 
 
 def test_removing_the_hook_is_the_way_out_even_if_the_controller_cannot_start(rig):
@@ -184,34 +188,27 @@ def test_a_type_that_is_dropped_while_nothing_runs(rig):
     rig.start()
     gone(rig, dying)
     assert {call.parent["metadata"]["name"] for call in rig.hooks.calls("finalize")} == {"dying"}
+    rig.event(controller, "AwaitingParents", f"Part {rig.namespace}/live")
+    rig.delete(live)
+    gone(rig, live)
+    assert rig.hooks.calls("finalize", "live")
     annotations = {METACONTROLLER_HOLD: "widgets.meta.test"}
     eventually(lambda: rig.field(controller, "metadata", "annotations") == annotations)
     eventually(lambda: not any(r.open for r in rig.proxy.requests(verb="watch", resource="parts")))
-    assert (rig.finalizers(live), rig.finalizers(kept)) == ([], [finalizer(controller)])
-
-
-def test_a_parent_deleted_during_its_release_is_still_finalized(rig):
-    controller = rig.decorator(sync={}, finalize=DONE)
-    parent = held(rig, controller)
-    with rig.proxy.pause(verb="patch", resource="widgets") as release:
-        rig.delete(controller)
-        eventually(lambda: release.hits)
-        rig.delete(parent)
-    gone(rig, parent, controller)
-    assert rig.hooks.calls("finalize")
+    assert rig.finalizers(kept) == [finalizer(controller)]
 
 
 def test_a_controller_stays_while_its_parents_cannot_be_listed(idle):
     idle.start(namespace=idle.namespace)
-    controller = idle.decorator(sync={}, finalize={})
+    controller = idle.decorator(sync={}, finalize=DONE)
     parent = held(idle, controller)
     assert idle.finalizers(controller) == [METACONTROLLER_NAMESPACE_HOLD + idle.namespace]
     with idle.proxy.fail(403, times=None, verb="list", resource="widgets"):
         idle.delete(controller)
         idle.event(controller, "AwaitingParents", "cannot be listed")
+        idle.delete(parent)
         assert idle.read(controller)
-    gone(idle, controller)
-    assert idle.finalizers(parent) == []
+    gone(idle, parent, controller)
 
 
 def test_the_name_of_a_controller_with_a_finalize_hook(rig):
@@ -252,12 +249,19 @@ def test_each_hook_has_its_own_version(rig):
     assert list(rig.hooks.last("finalize").children["ConfigMap.v1"]) == [f"{rig.namespace}/a"]
 
 
-def test_a_controller_that_cannot_be_held_does_not_start(rig):
-    with rig.proxy.fail(403, times=None, verb="patch", resource="decoratorcontrollers"):
-        parent, controller = rig.parent(), rig.decorator(sync={}, finalize={})
-        rig.event(controller, "CreateError", "cannot patch DecoratorController")
-        assert rig.finalizers(parent) == []
-    eventually(lambda: rig.finalizers(parent))
+def test_a_controller_that_may_not_be_written_runs_and_leaves_its_parents_waiting(rig, caplog):
+    with rig.proxy.fail(403, times=None, verb="write", resource="decoratorcontrollers"):
+        controller = rig.decorator(sync={}, finalize=DONE)
+        rig.event(controller, "NarrowRole", "cannot patch DecoratorController")
+        parent = held(rig, controller)
+        rig.event(rig.decorator(resources=[rig.parents("Part")], finalize=DONE), "Started")
+        assert caplog.text.count("Controller objects get no finalizer") == 1
+        rig.delete(controller)
+        rig.event(controller, "Stopped")
+    rig.delete(parent)
+    assert rig.finalizers(parent) == [finalizer(controller)]
+    rig.decorator(name=controller["metadata"]["name"], finalize=DONE)
+    gone(rig, parent)
 
 
 def test_an_uninstall_that_deletes_the_hooks_secret_first(rig, monkeypatch):

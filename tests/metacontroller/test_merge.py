@@ -12,6 +12,7 @@ from finis.controllers.metacontroller._merge import MERGE_KEYS, merge
 from finis.controllers.metacontroller._record import RECORD, creation, update
 
 OWNER = {"uid": "parent", "name": "p"}
+MANAGER = "metacontroller"
 
 scalars = st.none() | st.booleans() | st.integers(0, 3) | st.sampled_from(["", "x", "1"])
 keys = st.sampled_from("abcd")
@@ -107,8 +108,10 @@ def test_the_merge_removes_what_the_hook_dropped(theirs, last, desired):
             [{"name": "b"}, {"name": "gone"}, {"name": "a", "theirs": 1}],
             [{"name": "gone"}],
             [{"name": "d"}, {"name": "a"}, {"name": "c"}],
-            [{"name": "b"}, {"name": "a", "theirs": 1}, {"name": "d"}, {"name": "c"}],
+            [{"name": "b"}, {"name": "d"}, {"name": "a", "theirs": 1}, {"name": "c"}],
         ),
+        ({"labels": {"a": "1", "b": "2"}}, {"labels": {"a": "1"}}, {}, {"labels": {"b": "2"}}),
+        ({"finalizers": ["a", "b"]}, {}, {"finalizers": ["c"]}, {"finalizers": ["a", "b", "c"]}),
         ([{"port": 80, "x": 1}], [], [{"port": "80"}], [{"port": "80", "x": 1}]),
         ([{"name": "a", "x": 1}], [{"other": 1}], [{"name": "b"}], [{"name": "b"}]),
         ([{"port": 53, "x": 1}], [], [{"port": 53}, {"port": 53}], [{"port": 53}, {"port": 53}]),
@@ -116,6 +119,25 @@ def test_the_merge_removes_what_the_hook_dropped(theirs, last, desired):
 )
 def test_cases(live, last, desired, merged):
     assert merge(live, last, desired) == merged
+
+
+names = st.lists(st.sampled_from("abcdef"), unique=True)
+
+
+@given(names, names, names)
+def test_a_list_keeps_the_hooks_order_and_that_of_the_others(live, last, desired):
+    lists = ([{"name": name} for name in each] for each in (live, last, desired))
+    merged = [item["name"] for item in merge(*lists)]
+    assert [name for name in merged if name in desired] == desired
+    theirs = [name for name in live if name not in last + desired]
+    assert [name for name in merged if name not in desired] == theirs
+
+
+def test_an_order_that_the_go_program_left_stays_until_the_hook_wants_something_new():
+    a, b = {"name": "a"}, {"name": "b"}
+    live = {**stored(child(env=[a, b])), "env": [b, a]}
+    assert update(live, child(env=[a, b]), OWNER, MANAGER) is None
+    assert update(live, child(env=[a, b], new=1), OWNER, MANAGER).manifest["env"] == [a, b]
 
 
 def test_the_order_of_merge_keys():
@@ -139,17 +161,17 @@ def stored(desired):
 @given(objects, objects)
 def test_an_update_settles_at_once(first, second):
     live = stored(child(spec=first))
-    assert update(live, child(spec=first), OWNER) is None
-    step = update(live, child(spec=second), OWNER)
+    assert update(live, child(spec=first), OWNER, MANAGER) is None
+    step = update(live, child(spec=second), OWNER, MANAGER)
     assert (step is None) == same(first, second)
-    assert step is None or update(step.manifest, child(spec=second), OWNER) is None
+    assert step is None or update(step.manifest, child(spec=second), OWNER, MANAGER) is None
 
 
 def test_the_record_keeps_what_the_hook_sent_but_an_update_restores_the_servers_fields():
     desired = child(status={}, spec=1)
     desired["metadata"] |= {"creationTimestamp": None, "generation": 9}
     live = {**stored(child(spec=0)), "status": {"ready": True}}
-    manifest, record_changed = update(live, desired, OWNER)
+    manifest, record_changed = update(live, desired, OWNER, MANAGER)
     assert record_changed and json.loads(manifest["metadata"].pop("annotations")[RECORD]) == desired
     metadata = {"name": "a", "uid": "u", "resourceVersion": "7", "ownerReferences": [OWNER]}
     assert manifest == child(spec=1, status={"ready": True}, metadata=metadata)
@@ -161,11 +183,11 @@ def test_an_equal_record_keeps_its_text_and_a_missing_one_is_a_change():
         json.dumps(child(spec={"n": 1.0}, status={}), indent=2),
     )
     live["metadata"]["annotations"][RECORD] = text
-    assert update(live, child(spec={"n": 1}), OWNER) is None
-    step = update({**live, "spec": {"n": 2}}, child(spec={"n": 1}), OWNER)
+    assert update(live, child(spec={"n": 1}), OWNER, MANAGER) is None
+    step = update({**live, "spec": {"n": 2}}, child(spec={"n": 1}), OWNER, MANAGER)
     assert (step.manifest["metadata"]["annotations"][RECORD], step.record_changed) == (text, False)
     del live["metadata"]["annotations"]
-    assert update(live, child(spec={"n": 1}), OWNER).record_changed
+    assert update(live, child(spec={"n": 1}), OWNER, MANAGER).record_changed
 
 
 def test_a_record_is_shortened_only_when_it_must_be_and_keeps_merge_keys():

@@ -79,10 +79,16 @@ def test_it_is_finalized_all_the_same_and_a_namesake_waits(rig, overtake, make):
     eventually(lambda: uid(rig.hooks.last("sync").parent) == uid(namesake))
 
 
-def test_a_hook_that_needs_children_does_not_hold_up_the_name_for_ever(rig, overtake, caplog):
-    rig.composite(rule("ConfigMap"), sync={}, finalize={"children": [config_map("last")]})
-    parent = overtake()
+def test_the_children_that_its_cleanup_needs_are_made_and_then_removed(rig, overtake):
+    def finalize(call):
+        job = call.children["ConfigMap.v1"].get("job", {})
+        return {"children": [config_map("job")], "finalized": "done" in job.get("data", {})}
+
+    rig.composite(rule("ConfigMap"), sync={}, finalize=finalize)
+    overtake()
     namesake = rig.parent()
+    job = rig.wait("ConfigMap", "job")
+    assert "ownerReferences" not in job["metadata"]
+    rig.patch(job, {"data": {"done": "yes"}})
     eventually(lambda: uid(rig.hooks.last("sync").parent) == uid(namesake))
-    assert f"possible leak: uid {uid(parent)}" in caplog.text
-    assert rig.get("ConfigMap", "last") is None
+    assert rig.read(job) is None

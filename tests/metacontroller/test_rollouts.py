@@ -190,6 +190,31 @@ def test_every_revision_must_answer_and_agree_to_finalize(rig):
     eventually(lambda: rig.read(parent) is None)
 
 
+@pytest.mark.parametrize("by_go", [False, True])
+@pytest.mark.parametrize("paths", [["spec.image", "spec.replicas"], ["spec"]])
+def test_a_change_of_paths_invents_no_parent(rig, paths, by_go):
+    controller = roll(rig, "RollingRecreate", READY)
+    parent = rig.parent(spec={"image": "1", "replicas": 2})
+    updated(rig, parent, "OnLatestRevision")
+    rig.patch(parent, {"spec": {"image": "2"}})
+    updated(rig, parent, "RolloutWaiting", "no condition")
+    rig.stop()
+    children = rig.list("Part")
+    for revision in rig.list("ControllerRevision") if by_go else ():
+        rig.patch(revision, {"metadata": {"annotations": None}})
+    rig.patch(controller, {"spec": {"parentResource": {"revisionHistory": {"fieldPaths": paths}}}})
+    rig.start()
+    rig.poke(parent)
+    assert {call.parent["spec"].get("replicas") for call in rig.hooks.calls()} == {2}
+    assert (rig.list("Part"), claims(rig)) == (children, {"1": ["p0"], "2": ["p1"]})
+
+    # From now on the added path rolls out too.
+    rig.patch(parent, {"spec": {"replicas": 3}})
+    rig.poke(parent)
+    old = [call.parent["spec"] for call in rig.hooks.calls() if call.parent["spec"]["image"] == "1"]
+    assert old[-1] == {"image": "1", "replicas": 2}
+
+
 def test_claims():
     a, b, c, d, gone = (_rollout.ChildId("", "Pod", "ns", name) for name in "abcde")
     latest = _rollout.Revision("new", {}, [a, gone])

@@ -10,9 +10,9 @@ from email.utils import formatdate
 
 import pytest
 import trustme
+from prometheus_client import REGISTRY
 from yarl import URL
 
-import finis
 from finis.controllers.metacontroller import _spec
 from finis.controllers.metacontroller._webhook import access_for, address, retry_after
 from tests.metacontroller.hooks import Hooks, Raw
@@ -48,7 +48,8 @@ def test_rubbish_deletes_no_child_and_names_its_cause(rig):
             "answered 500: \"KeyError: 'spec'\\x1b[2J\"",
         ),
         "created": (Raw(201, b"{}"), "answered 201"),
-        "moved": (Raw(307, headers={"Location": "/elsewhere"}), "answered 307"),
+        "moved": (Raw(302, headers={"Location": "/elsewhere"}), "answered 302"),
+        "lost": (Raw(307), "answered 307"),
         "unasked": (Raw(304), "answered 304"),
         "empty": (Raw(), "it is empty"),
         "html": (Raw(body=b"<html>"), "malformed"),
@@ -248,16 +249,52 @@ def test_the_defaults_of_a_service():
     assert (of(), of(protocol="https")) == (URL("http://a.b:80/c?d"), URL("https://a.b:80/c?d"))
 
 
-def test_durations():
-    assert [_spec.seconds(text) for text in ("1m30s", "500ms", ".5h", "0", "-1s")] == [
-        90,
-        0.5,
-        1800,
-        0,
-        -1,
-    ]
-    with pytest.raises(finis.InputError, match="no duration"):
-        _spec.seconds("10")
+def test_a_redirect_is_followed_with_its_credentials_only_within_the_origin(rig):
+    token = {"secretRef": {**secret(rig, "s", token="t"), "key": "token"}}
+    with Hooks() as stranger:
+        places = {"near": "/new", "far": f"{stranger.address}/sync", "round": "/sync"}
+
+        def sync(call):
+            return Raw(308, headers={"Location": places[call.parent["metadata"]["name"]]})
+
+        rig.hooks.replies["new"] = {"attachments": [config_map("a")]}
+        rig.decorator(rule("ConfigMap"), sync=rig.hook("sync", sync, authorization=token))
+        parents = {name: rig.parent(name) for name in places}
+        rig.wait("ConfigMap", "a")
+        assert rig.hooks.last("new").headers["Authorization"] == "Bearer t"
+        rig.event(parents["far"], "SyncError", f"redirected to {stranger.address}, another origin")
+        rig.event(parents["round"], "SyncError", "redirected 10 times")
+        assert stranger.calls() == []
+
+
+def test_the_proxy_variables(idle, monkeypatch):
+    with Hooks() as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.address)
+        # The proxy is sent the name, so nobody looks it up.
+        idle.decorator(sync={"webhook": {"url": "http://hook.invalid/sync"}})
+        idle.decorator(sync={})
+        idle.parent()
+        idle.start()
+        eventually(lambda: proxy.calls() and idle.hooks.calls())
+        assert {call.path for call in proxy.calls()} == {"http://hook.invalid/sync"}
+
+
+def test_calls_are_counted_as_by_the_go_program(rig):
+    controller = rig.composite(sync=rig.hook("sync", url=f"{rig.hooks.address}/sync?t=x"))
+    rig.hooks.replies["sync"] = Raw(500)
+    rig.parent()
+    labels = {
+        "controller_name": controller["metadata"]["name"],
+        "controller_type": "CompositeController",
+        "url": f"{rig.hooks.address}/sync",
+    }
+
+    def value(name, **more):
+        return REGISTRY.get_sample_value(f"metacontroller_sync_{name}", labels | more)
+
+    eventually(lambda: value("requests_total", code="500", method="post"))
+    assert value("request_duration_histogram_seconds_bucket", method="post", le="+Inf")
+    eventually(lambda: value("in_flight_requests") == 0)
 
 
 def test_tls_and_rotation(rig):

@@ -2,72 +2,43 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import logging
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from finis.cli import errors, output
+from finis.cli import errors, go_flags, output
 from finis.cli.connection import Connection
-from finis.cli.options import DURATION, connection_options
+from finis.cli.options import connection_options
 from finis.cli.serving import Serving, checked_by, serving_options
 
 if TYPE_CHECKING:
     from finis._client.client import Client
 
-_GO_BOOLEANS = ("--leader-election", "--zap-devel")
-_IGNORED = ("zap-encoder", "zap-stacktrace-level", "zap-time-encoding", "pprof-address")
-_LEVELS = {"debug": "debug", "info": "info", "error": "error", "panic": "error"}
-# From this verbosity on, the Go program logs each pass.
-_DEBUG_VERBOSITY = 5
 _check_listen = checked_by("finis._run.addresses", "parse_listen")
 _check_lease = checked_by("finis._run.addresses", "parse_lease")
 
 
-class _GoFlags(click.Command):
-    """Long options with one dash or two, and booleans that are bare or take `=true`."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        known = {name for param in self.get_params(ctx) for name in param.opts}
-
-        def spelled_out(word: str) -> str:
-            if word.startswith("-") and f"-{word}".partition("=")[0] in known:
-                word = f"-{word}"
-            return f"{word}=true" if word in _GO_BOOLEANS else word
-
-        return super().parse_args(ctx, list(map(spelled_out, args)))
-
-
 def _address(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    return "0" if value in ("0", "") else _check_listen(ctx, param, value)
+    if value == "":
+        # To controller-runtime, no address turns the probes off but is its default for metrics.
+        return ":8080" if param.name == "metrics_address" else "0"
+    return value if value == "0" else _check_listen(ctx, param, value)
 
 
-def _log_level(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    if value is not None and value.isdecimal():
-        return "debug" if int(value) >= _DEBUG_VERBOSITY else "info"
-    if value is not None and value.lower() not in _LEVELS:
-        raise click.BadParameter(f"{value!r} is not debug, info, error or a number")
-    return value and _LEVELS[value.lower()]
-
-
-def _interval(ctx: click.Context, param: click.Parameter, value: float) -> float:
-    if value <= 0:
+def _interval(ctx: click.Context, param: click.Parameter, value: str) -> float:
+    if not (seconds := go_flags.interval(ctx, param, value)):
         raise click.BadParameter("it must be longer than 0s")
-    return value
-
-
-def _ignored_options(function: Callable[..., None]) -> Callable[..., None]:
-    for name in (*_IGNORED, "zap-devel"):
-        click.option(f"--{name}", hidden=True, expose_value=False)(function)
-    return function
+    return seconds
 
 
 _option = functools.partial(click.option, show_default=True)
 
 
-@click.command(cls=_GoFlags)
+@click.command(cls=go_flags.GoCommand)
 @click.option(
     "--hand-back",
     is_flag=True,
@@ -83,21 +54,23 @@ _option = functools.partial(click.option, show_default=True)
 )
 @_option(
     "--apply-strategy",
-    type=click.Choice(["dynamic-apply", "server-side-apply"]),
+    type=click.Choice(["dynamic-apply", "server-side-apply", ""]),
+    metavar="dynamic-apply|server-side-apply",
     default="dynamic-apply",
 )
 @_option("--apply-strategy-ssa-field-manager", metavar="NAME", default="metacontroller")
 @_option(
     "--discovery-interval",
-    type=DURATION,
+    metavar="DURATION",
     default="30s",
     callback=_interval,
     help="The longest wait before a missing CRD is looked for again.",
 )
 @_option(
     "--cache-flush-interval",
-    type=DURATION,
+    metavar="DURATION",
     default="30m",
+    callback=go_flags.interval,
     help="Sync every parent at least this often; 0 for never.",
 )
 @click.option(
@@ -106,15 +79,14 @@ _option = functools.partial(click.option, show_default=True)
     metavar="N",
     help="Limit requests a second. Without this and the next, there is no limit.",
 )
-@click.option("--client-go-burst", type=click.IntRange(1), metavar="N", help="Requests at once.")
+@click.option("--client-go-burst", type=int, metavar="N", help="Requests at once.")
 @click.option(
     "--events-qps",
-    type=click.FloatRange(0),
-    default=1 / 300,
+    type=float,
     metavar="N",
     help="Events a second on one object.  [default: one in 5m]",
 )
-@_option("--events-burst", type=click.IntRange(1), default=25, metavar="N", help="Events at once.")
+@click.option("--events-burst", type=int, metavar="N", help="Events at once.  [default: 25]")
 @click.option(
     "--leader-election",
     type=bool,
@@ -122,19 +94,9 @@ _option = functools.partial(click.option, show_default=True)
     metavar="",
     help="Share the Go program's Lease, so that the two never act at once.",
 )
-@_option("--leader-election-id", metavar="NAME", default="metacontroller", callback=_check_lease)
-@click.option(
-    "--leader-election-namespace",
-    metavar="NAME",
-    callback=_check_lease,
-    help="[default: the Pod's]",
-)
-@click.option(
-    "--leader-election-resource-lock",
-    type=click.Choice(["leases"]),
-    hidden=True,
-    expose_value=False,
-)
+@_option("--leader-election-id", metavar="NAME", default="metacontroller")
+@click.option("--leader-election-namespace", metavar="NAME", help="[default: the Pod's]")
+@click.option("--leader-election-resource-lock", hidden=True)
 @click.option(
     "--health-probe-bind-address",
     metavar="HOST:PORT",
@@ -147,8 +109,18 @@ _option = functools.partial(click.option, show_default=True)
     callback=_address,
     help="As --listen; 0 for none.  [default in a Pod: :9999]",
 )
-@click.option("--zap-log-level", metavar="LEVEL", callback=_log_level, help="As --log-level.")
-@_ignored_options
+@click.option(
+    "--zap-log-level", metavar="LEVEL", callback=go_flags.log_level, help="As --log-level."
+)
+@click.option(
+    "--zap-encoder",
+    type=click.Choice(["json", "console"], case_sensitive=False),
+    help="[default: json with any --zap flag but --zap-devel]",
+)
+@click.option("--zap-devel", type=bool, default=None, hidden=True)
+@click.option("--zap-time-encoding", type=click.Choice(go_flags.TIME_ENCODINGS), hidden=True)
+@click.option("--zap-stacktrace-level", hidden=True)
+@click.option("--pprof-address", default="0", hidden=True)
 @serving_options
 @connection_options
 def command(serving: Serving, connection: Connection, **flags: Any) -> None:
@@ -165,23 +137,43 @@ def command(serving: Serving, connection: Connection, **flags: Any) -> None:
     loop = metacontroller(
         selector=flags["target_label_selector"],
         server_side_apply=flags["apply_strategy"] == "server-side-apply",
-        apply_manager=flags["apply_strategy_ssa_field_manager"],
+        apply_manager=flags["apply_strategy_ssa_field_manager"] or "metacontroller",
         discovery_interval=flags["discovery_interval"],
         resync_interval=flags["cache_flush_interval"] or None,
-        events_per_second=flags["events_qps"],
-        events_burst=flags["events_burst"],
+        # To client-go, 0 is the default.
+        events_per_second=max(flags["events_qps"] or 1 / 300, 0),
+        events_burst=flags["events_burst"] or 25,
     )
-    serving = serving._replace(
-        lease=_lease(serving, flags),
-        log_level=serving.log_level or flags["zap_log_level"],
-    )
+    serving = _with_logs(serving._replace(lease=_lease(serving, flags)), flags)
+    if serving.workers < 1:
+        logging.getLogger("finis").warning("--workers is %d: no controller runs", serving.workers)
+        serving, loop = serving._replace(workers=1), dataclasses.replace(loop, handle=_idle)
     return serving.run(_throttled(connection, flags), [loop], listen=_listeners(serving, flags))
 
 
 for _param in command.params:
     if isinstance(_param, click.Option) and _param.name == "workers":
-        _param.default = 5
+        _param.default, _param.type = 5, click.IntRange(max=10_000)
         _param.help = "How many parents each controller works on at once.  [default: 5]"
+
+
+async def _idle(key: object, ctx: object) -> None:
+    """What the Go program does without workers."""
+
+
+def _with_logs(serving: Serving, flags: dict[str, Any]) -> Serving:
+    log_format, level = go_flags.logging_for(flags)
+    log_format, level = serving.log_format or log_format, serving.log_level or level
+    serving._replace(log_format=log_format, log_level=level).set_up_logging()
+    if log_format == "json":
+        go_flags.use_time_encoding(flags["zap_time_encoding"])
+    log = logging.getLogger("finis")
+    if unread := click.get_current_context().meta.get(go_flags.UNREAD):
+        log.warning("ignored as by the Go program, since %r is no flag: %s", unread[0], unread)
+    if flags["pprof_address"] != "0":
+        log.warning("--pprof-address is ignored: pprof profiles only Go programs")
+    # Without a format, the handler that is there now stays.
+    return serving._replace(log_format=None, log_level=level)
 
 
 def _lease(serving: Serving, flags: dict[str, Any]) -> str | None:
@@ -189,8 +181,14 @@ def _lease(serving: Serving, flags: dict[str, Any]) -> str | None:
         return serving.lease
     if serving.lease:
         raise click.UsageError("--lease and --leader-election both name a Lease: give one")
+    if (lock := flags["leader_election_resource_lock"]) not in (None, "", "leases"):
+        raise click.UsageError(f"--leader-election-resource-lock is {lock!r}; use leases")
+    if not flags["leader_election_id"]:
+        raise click.UsageError("--leader-election needs a --leader-election-id")
     parts = flags["leader_election_namespace"], flags["leader_election_id"]
-    return "/".join(filter(None, parts))
+    return _check_lease(
+        click.get_current_context(), command.params[0], "/".join(filter(None, parts))
+    )
 
 
 def _listeners(serving: Serving, flags: dict[str, Any]) -> list[str]:
@@ -212,7 +210,7 @@ def _throttled(connection: Connection, flags: dict[str, Any]) -> Connection:
 
     class Throttled(Connection):
         def open(self, **overrides: Any) -> Any:
-            return super().open(qps=qps or 5, burst=burst or 10, **overrides)
+            return super().open(qps=qps or 5, burst=max(burst or 10, 1), **overrides)
 
     return Throttled(*connection)
 
@@ -235,5 +233,7 @@ def _hand_back(connection: Connection, selector: str, dry_run: bool) -> None:
         return all(outcomes)
 
     if not connection.run(work):
-        output.note("Let `finis metacontroller` finish with those parents, and try again.")
+        output.note(
+            "Delete those parents or remove the finalize hook while finis runs; then retry."
+        )
         raise click.exceptions.Exit(errors.FAILED)

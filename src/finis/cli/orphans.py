@@ -130,8 +130,9 @@ def _program(target: str, for_topic: dict[str, Any]) -> Program:
 
     if target == "metacontroller":
         from finis.controllers.metacontroller import metacontroller
+        from finis.controllers.metacontroller._orphans import loop_named
 
-        return Program([metacontroller()])
+        return Program([metacontroller()], loop_named)
     if target == "topic":
         from finis.controllers.topic import Settings, controller
 

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import finis
+from finis.controllers.metacontroller._rights import read
 from finis.controllers.metacontroller._spec import Access, ObjectRef
 from finis.kinds import ConfigMap, Secret
 
@@ -117,7 +118,9 @@ async def _read_header(kube: finis.Client, access: Access) -> str | None:
 
 
 async def _values(kube: finis.Client, kind: finis.Kind, ref: ObjectRef, *keys: str) -> list[bytes]:
-    source = await kube.get(kind, ref.name, namespace=ref.namespace)
+    source = await read(kube, kind, ref.namespace, ref.name)
+    if source is None:
+        raise finis.Error(f"{_named(kind, ref)} is not found")
     encoded = source.get("data" if kind == Secret else "binaryData") or {}
     data = {key: base64.b64decode(value or "") for key, value in encoded.items()}
     if kind == ConfigMap:

@@ -18,17 +18,20 @@ class NoStatusSubresource(finis.Error):
 
 @dataclass(frozen=True)
 class ParentType:
-    """`leaving`: the controller has let go of the type, and only finishes what is terminating."""
+    """`closed`: no new parent is taken on, since the controller is being deleted.
+
+    `dropped`: its spec no longer names the type either, so parents are only finalized.
+    """
 
     resource: finis.Resource
     labels: finis.Selector = field(default_factory=finis.Selector)
     annotations: finis.Selector = field(default_factory=finis.Selector)
     ignore_status_changes: bool = False
-    leaving: bool = False
+    closed: bool = False
+    dropped: bool = False
 
     def selects(self, obj: finis.Object) -> bool:
-        matches = self.labels.matches(obj.labels) and self.annotations.matches(obj.annotations)
-        return matches and not self.leaving
+        return self.labels.matches(obj.labels) and self.annotations.matches(obj.annotations)
 
     def notices(self, old: finis.Object, new: finis.Object) -> bool:
         """Whether a change to a parent is worth a pass."""
@@ -48,6 +51,13 @@ class Definition:
     finalizer: str
     parents: Mapping[finis.Kind, ParentType]
     children: Mapping[finis.Kind, ChildType]
+
+    def concerns(self, parent: finis.Object) -> bool:
+        """Whether a pass over this object has anything to do."""
+        type_, ours = self.parents[parent.kind], self.finalizer in parent.finalizers
+        if type_.dropped:
+            return ours and parent.deleting is not None
+        return ours or (type_.selects(parent) and not type_.closed)
 
     @property
     def composite(self) -> _spec.CompositeSpec | None:
@@ -70,7 +80,9 @@ def webhooks(controller: finis.Object, spec: _spec.Spec) -> dict[str, Webhook]:
         hook: _spec.Hook | None = getattr(spec.hooks, name, None)
         try:
             if hook and hook.webhook:
-                found[name] = Webhook(name, hook.version, hook.webhook, spec.endpoint_configs)
+                found[name] = Webhook(
+                    controller, name, hook.version, hook.webhook, spec.endpoint_configs
+                )
         except finis.InputError as error:
             raise finis.InputError(f"spec.hooks.{name}.webhook: {error}") from None
     if not found.keys() & {"sync", "finalize"}:
@@ -87,20 +99,22 @@ async def define(
     kube: finis.Client,
     controller: finis.Object,
     spec: _spec.Spec,
-    leaving: Sequence[finis.Resource],
+    awaited: Sequence[finis.Resource],
 ) -> Definition:
-    """`leaving` are the types that it no longer selects, whose parents it still has to finalize."""
-    parents = {resource.kind: ParentType(resource, leaving=True) for resource in leaving}
+    """`awaited` are the types that it is done with, but for parents that have its finalizer."""
+    parents = {r.kind: ParentType(r, closed=True, dropped=True) for r in awaited}
+    closed, left = _spec.is_closing(controller, spec), {r.name: r for r in awaited}
     # Of two rules for one type, the last counts.
-    rules = {} if controller.deleting else {rule.type_name: rule for rule in spec.parent_rules}
-    for rule in rules.values():
+    for rule in {rule.type_name: rule for rule in spec.parent_rules}.values():
+        if closed and rule.type_name not in left:
+            continue  # An uninstall may have removed its CRD already.
         labels, annotations = rule.label_selector.compiled(), finis.Selector()
         str(labels)  # Raises for a key or a value that no label can have.
         if isinstance(rule, _spec.DecoratedRule):
             annotations = rule.annotation_selector.compiled()
-        resource = await look_up(kube, rule.api_version, rule.resource)
+        resource = left.get(rule.type_name) or await look_up(kube, rule.api_version, rule.resource)
         parents[resource.kind] = ParentType(
-            resource, labels, annotations, rule.ignore_status_changes
+            resource, labels, annotations, rule.ignore_status_changes, closed
         )
     children = {}
     for child in {rule.type_name: rule for rule in spec.child_rules}.values():

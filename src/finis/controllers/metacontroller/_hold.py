@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import finis
 from finis.controllers.metacontroller import _spec
 from finis.controllers.metacontroller._definition import look_up, name_fits
+from finis.controllers.metacontroller._rights import reread, set_finalizer
 from finis.names import METACONTROLLER_HOLD, METACONTROLLER_NAMESPACE_HOLD
 
 _NAMED = 5
@@ -26,6 +27,16 @@ class Outstanding:
     resources: list[finis.Resource] = field(default_factory=list)
     parents: list[finis.Object] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, shares: Collection[Outstanding]) -> Outstanding:
+        """Those of several namespaces as one."""
+        return cls(
+            {name for share in shares for name in share.types},
+            list({r.name: r for share in shares for r in share.resources}.values()),
+            [parent for share in shares for parent in share.parents],
+            [problem for share in shares for problem in share.problems],
+        )
 
     def __str__(self) -> str:
         named = ", ".join(map(str, self.parents[:_NAMED]))
@@ -51,7 +62,7 @@ def types_to_hold(controller: finis.Object, spec: _spec.Spec) -> set[str]:
 def types_to_leave(controller: finis.Object, spec: _spec.Spec, name: str) -> set[str]:
     """The parent types that may have the controller's finalizer, and should not keep it."""
     held = set(filter(None, controller.annotations.get(name, "").split(",")))
-    if controller.deleting and name in controller.finalizers:
+    if controller.deleting and (name in controller.finalizers or _spec.finalizes(spec)):
         held |= {rule.type_name for rule in spec.parent_rules}
     return held - types_to_hold(controller, spec)
 
@@ -78,20 +89,23 @@ async def leave(
     *,
     dry_run: bool = False,
 ) -> Outstanding:
-    """Take the controller's finalizer off parents of these types, unless they await its hook.
+    """The parents of these types that have the controller's finalizer.
 
+    If it has no finalize hook any more, the finalizer is taken off instead, unless `dry_run`.
     It asks the server, not a cache, and needs no running controller: one that cannot start any
-    more must still be able to go. With `dry_run`, every parent that has the finalizer is left.
+    more must still be able to go.
     """
     finalizer, outstanding = _spec.finalizer_of(controller), Outstanding()
     for type_name in sorted(types):
         try:
             async for resource, parent in _holding(kube, spec, type_name, finalizer, namespace):
-                if dry_run or not await _release(kube, parent, finalizer, _spec.finalizes(spec)):
+                if dry_run or _spec.finalizes(spec):
                     if type_name not in outstanding.types:
                         outstanding.types.add(type_name)
                         outstanding.resources.append(resource)
                     outstanding.parents.append(parent)
+                elif whole := await reread(kube, parent):
+                    await set_finalizer(kube, whole, finalizer, present=False)
         except finis.Error as error:
             outstanding.types.add(type_name)
             outstanding.problems.append(str(error))
@@ -127,19 +141,3 @@ async def _served(kube: finis.Client, spec: _spec.Spec, type_name: str) -> finis
     except finis.NotServed:
         return None
     return resource if resource.name == type_name else None
-
-
-async def _release(
-    kube: finis.Client, parent: finis.Object, finalizer: str, has_hook: bool
-) -> bool:
-    """Returns False for a parent that is terminating and has a hook to clean up after it."""
-    current: finis.Object | None = parent
-    while current and finalizer in current.finalizers:
-        if current.deleting and has_hook:
-            return False
-        try:
-            # Only as it was seen: one that has been deleted since then is owed its cleanup.
-            current = await kube.remove_finalizer(current, finalizer, if_unchanged=True)
-        except finis.Conflict:
-            current = await kube.refresh(parent)
-    return True

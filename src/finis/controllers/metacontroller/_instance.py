@@ -11,9 +11,11 @@ from contextlib import asynccontextmanager
 import finis
 from finis.controllers.metacontroller._definition import Definition
 from finis.controllers.metacontroller._events import Recorder
+from finis.controllers.metacontroller._index import Index
 from finis.controllers.metacontroller._ownership import DECORATOR_ANNOTATION
 from finis.controllers.metacontroller._pass import Memory, ParentPass, Shared
 from finis.controllers.metacontroller._related import Related
+from finis.controllers.metacontroller._revisions import KnownPaths
 from finis.controllers.metacontroller._rollout import ChildId
 from finis.controllers.metacontroller._settings import COMPONENT, Settings
 from finis.controllers.metacontroller._spec import REVISION
@@ -26,7 +28,7 @@ _ERRORS_NAMED = 5
 
 
 class Instance:
-    """`on_released` is told when a parent of a type that is leaving no longer needs us."""
+    """`on_released` is told when a parent that the controller waits for no longer needs us."""
 
     def __init__(
         self,
@@ -35,6 +37,7 @@ class Instance:
         hooks: Mapping[str, Webhook],
         settings: Settings,
         recorder: Recorder,
+        known_paths: KnownPaths,
         on_released: Callable[[], None],
     ) -> None:
         self.controller = controller
@@ -42,10 +45,14 @@ class Instance:
         self._hooks = hooks
         self._settings = settings
         self._recorder = recorder
+        self._known_paths = known_paths
         self._on_released = on_released
         self._shared: Shared | None = None
         self._memories: dict[finis.Key, Memory] = {}
-        self._vanished: dict[finis.Key, list[finis.Object]] = {}
+        # Who may adopt an orphan or wait for a name. A pass under way has yet to be filed.
+        self._adopters: Index[finis.Key] = Index()
+        self._waiters: Index[finis.Key] = Index()
+        self._passing: set[finis.Key] = set()
         # Under `-n`, the children of a cluster-scoped parent may still be anywhere.
         self._everywhere = not all(p.resource.namespaced for p in definition.parents.values())
         kinds = [*definition.children, *([REVISION] if definition.rolls else [])]
@@ -58,6 +65,9 @@ class Instance:
             watches=[finis.Watch(k, self._owners, all_namespaces=self._everywhere) for k in kinds],
             wakes=self._wakes,
             lifespan=self._lifespan,
+            cleanup=finis.Cleanup([definition.finalizer], self._finalize_vanished)
+            if "finalize" in hooks
+            else None,
             field_manager=COMPONENT,
             backoff=(0.005, 1000),
             # Each call and request has a time limit of its own, and a hook's may be any length.
@@ -79,16 +89,22 @@ class Instance:
         related = Related(ctx, confined=confined, all_namespaces=self._everywhere or not confined)
         async with open_session() as session:
             self._shared = Shared(
-                self.controller, self.definition, self._hooks, self._settings, ctx, session, related
+                self.controller,
+                self.definition,
+                self._hooks,
+                self._settings,
+                ctx,
+                session,
+                related,
+                self._known_paths,
             )
             yield
 
     async def _handle(self, key: finis.Key, ctx: finis.LoopContext) -> float | None:
         assert self._shared
         self._shared.controller = self.controller
-        await self._finalize_vanished(key)
         parent = ctx.cache(key.kind).get(key.name, namespace=key.namespace)
-        if parent and not self._concerns(parent):
+        if parent and not self.definition.concerns(parent):
             parent = None
         memory = self._memories.get(key)
         if memory and not (parent and parent.uid == memory.uid):
@@ -100,6 +116,7 @@ class Instance:
             memory.resync_at = math.inf
         work = ParentPass(self._shared, parent, memory)
         errors: list[Exception] = []
+        self._passing.add(key)
         try:
             await work.run()
         except Throttled as throttled:
@@ -107,9 +124,16 @@ class Instance:
                 raise
             return throttled.seconds
         except finis.Wait:
+            if why := work.outcome.delayed:
+                await self._recorder.record(ctx.kube, parent, "Delayed", why, warning=False)
             raise
         except Exception as error:
             errors.append(error)
+        finally:
+            self._passing.remove(key)
+            self._waiters.by_name(key, ((child.namespace, child.name) for child in memory.taken))
+            if memory.selector is not None:
+                self._adopters.by_labels(key, key.namespace, memory.selector)
         for reason, message in work.outcome.warnings:
             if await self._recorder.record(ctx.kube, parent, reason, message, warning=True):
                 _log.warning("%s: %s", parent, message)
@@ -119,24 +143,20 @@ class Instance:
         if any(isinstance(error, finis.NotServed) for error in errors):
             # No watch tells of a CRD that is missing, and the back-off grows to many minutes.
             after = min(after, self._settings.discovery_interval)
-        if after < math.inf:
-            ctx.enqueue(key, after)
         if errors:
+            if after < math.inf:
+                ctx.enqueue(key, after)
             raise await self._report(ctx, parent, memory, errors)
         memory.races = 0
-        return None
+        return max(after, 0) if after < math.inf else None
 
-    async def _finalize_vanished(self, key: finis.Key) -> None:
-        """Before any pass over a namesake, whose work this cleanup could otherwise destroy."""
+    async def _finalize_vanished(
+        self, parent: finis.Object, ctx: finis.LoopContext
+    ) -> float | None:
         assert self._shared
-        while waiting := self._vanished.get(key):
-            parent = waiting[0]
-            # So that whatever the calls leave behind is forgotten with the parent.
-            memory = self._memories.setdefault(key, Memory(parent.uid))
-            if not await ParentPass(self._shared, parent, memory).finalize_vanished():
-                raise finis.Error(f"{parent} is gone, and its finalize hook has yet to finish")
-            waiting.pop(0)
-        self._vanished.pop(key, None)
+        # Among the memories, so that whatever the calls leave behind is forgotten with the parent.
+        memory = self._memories.setdefault(finis.Key.of(parent), Memory(parent.uid))
+        return None if await ParentPass(self._shared, parent, memory).finalize_vanished() else 1
 
     async def _report(
         self, ctx: finis.LoopContext, parent: finis.Object, memory: Memory, errors: list[Exception]
@@ -162,29 +182,25 @@ class Instance:
             memory.resync_at - time.monotonic(),
         )
 
-    def _concerns(self, parent: finis.Object) -> bool:
-        type_ = self.definition.parents[parent.kind]
-        held = self.definition.finalizer in parent.finalizers
-        # Live parents of a type that is leaving are released without a word to the hook.
-        return held and bool(parent.deleting) if type_.leaving else held or type_.selects(parent)
-
     def _forget(self, key: finis.Key) -> None:
         assert self._shared
         memory = self._memories.pop(key)
+        self._adopters.remove(key)
+        self._waiters.remove(key)
         self._shared.related.forget(key)
         for hook in self._hooks.values():
             hook.forget(memory.uid)
-        if self.definition.parents[key.kind].leaving:
-            self._on_released()
 
     def _wakes(self, change: finis.Change) -> bool:
         old, new = change.old, change.object
         ours = self.definition.finalizer
-        # A DELETE can overtake a finalizer that was just confirmed (kubernetes/kubernetes#77988).
-        # One that is merely missing from a list may have been released on purpose.
-        at_once = change.type == "DELETED" and not (change.listed or new.deleting)
-        if at_once and ours in new.finalizers and "finalize" in self._hooks:
-            self._vanished.setdefault(finis.Key.of(new), []).append(new)
+        released = change.type == "DELETED" or (old and ours not in new.finalizers)
+        if (
+            released
+            and self.definition.parents[new.kind].closed
+            and ours in (old or new).finalizers
+        ):
+            self._on_released()
         if change.type != "MODIFIED" or old is None:
             return True
         # Whatever is ignored, our own finalizer is not: its coming and going decides the scope.
@@ -200,7 +216,8 @@ class Instance:
         if not (adoptable or gone):
             return
         child, labels = ChildId.of(obj), obj.labels
-        for key, memory in self._memories.items():
+        for key in (self._waiters if gone else self._adopters).candidates(obj) | self._passing:
+            memory = self._memories[key]
             if gone:
                 wakes = child in memory.taken
             else:

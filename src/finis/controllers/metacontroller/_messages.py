@@ -74,7 +74,8 @@ class CustomizeReply(Message):
 
 
 class _Metadata(Message):
-    name: str
+    name: str | None = None
+    generate_name: str | None = None
     namespace: str | None = None
     labels: dict[str, str | None] | None = None
     annotations: dict[str, str | None] | None = None
@@ -90,8 +91,8 @@ class _Child(Message):
 
     def __post_init__(self) -> None:
         finis.Kind(self.api_version, self.kind)
-        if not self.metadata.name:
-            raise ValueError("metadata.name is empty")
+        if not (self.metadata.name or self.metadata.generate_name):
+            raise ValueError("its metadata needs a `name` or a `generateName`")
 
 
 def object_map(objects: Objects, parent: finis.Object, version: Version) -> dict[str, Json]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
 
 import finis
 from finis.controllers.metacontroller._gojson import Json
+from finis.controllers.metacontroller._record import with_metadata
 from finis.controllers.metacontroller._spec import LabelSelector
 
 DECORATOR_ANNOTATION = "metacontroller.k8s.io/decorator-controller"
@@ -75,7 +76,7 @@ class Claimer:
                 await self._set_owner(obj)
         if parent.deleting:
             return ours
-        for obj in cache.by(_orphan_labels, _first_pair(selector.match_labels)):
+        for obj in _orphans(cache, parent.namespace, selector):
             if matches(obj.labels) and within_reach(parent, obj.namespace) and not obj.deleting:
                 await self._confirm_parent()
                 ours.append(await self._set_owner(obj, owner_reference(parent)))
@@ -93,16 +94,19 @@ class Claimer:
     async def _set_owner(self, obj: finis.Object, *ours: Json) -> finis.Object:
         listed = obj["metadata"].get("ownerReferences") or ()
         owners = [*(entry for entry in listed if entry["uid"] != self.parent.uid), *ours]
-        metadata = {"resourceVersion": obj.resource_version, "ownerReferences": owners or None}
-        return await self.kube.patch(obj, {"metadata": metadata})
+        return await self.kube.replace(with_metadata(obj.to_dict(), ownerReferences=owners))
+
+
+def _orphans(
+    cache: finis.Cache, namespace: str | None, selector: LabelSelector
+) -> list[finis.Object]:
+    """The objects without a controller that have one of the selector's labels."""
+    pair = next(map("=".join, selector.match_labels.items()), "")
+    return cache.by(_orphan_labels, f"{namespace or ''} {pair}")
 
 
 def _orphan_labels(obj: finis.Object) -> Iterator[str]:
-    """An index of objects without a controller: under each label, and all under no text."""
+    """Under each label and under no text, both for its namespace and for all."""
     if obj.controller is None:
-        yield ""
-        yield from map("=".join, obj.labels.items())
-
-
-def _first_pair(labels: Mapping[str, str]) -> str:
-    return next(map("=".join, labels.items()), "")
+        for pair in ("", *map("=".join, obj.labels.items())):
+            yield from {f" {pair}", f"{obj.namespace or ''} {pair}"}

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
 import aiohttp
 
 import finis
 from finis.controllers.metacontroller import _revisions, _rollout
-from finis.controllers.metacontroller._children import Children, Desired, Outcome
+from finis.controllers.metacontroller._children import Children, Desired, Outcome, Settled
 from finis.controllers.metacontroller._definition import Definition
 from finis.controllers.metacontroller._gojson import Json, fingerprint, same
 from finis.controllers.metacontroller._messages import (
@@ -29,16 +27,18 @@ from finis.controllers.metacontroller._ownership import (
     Claimer,
     child_selector,
     controlled,
+    owner_reference,
 )
 from finis.controllers.metacontroller._record import with_metadata
 from finis.controllers.metacontroller._related import Related
+from finis.controllers.metacontroller._rights import reread, set_finalizer
 from finis.controllers.metacontroller._rollout import ChildId
 from finis.controllers.metacontroller._settings import Settings
 from finis.controllers.metacontroller._spec import REVISION, CompositeSpec, LabelSelector
 from finis.controllers.metacontroller._webhook import Webhook
 from finis.kinds import Secret
+from finis.names import OWNER_LABEL
 
-_log = logging.getLogger("finis")
 _COLLECTORS = {"foregroundDeletion", "orphan"}
 
 
@@ -53,6 +53,7 @@ class Shared:
     ctx: finis.LoopContext
     session: aiohttp.ClientSession
     related: Related
+    known_paths: _revisions.KnownPaths
 
 
 @dataclass(slots=True)
@@ -62,7 +63,7 @@ class Memory:
     uid: str
     #: A composite's selector for children, by which an orphan wakes its future parent.
     selector: finis.Selector | None = None
-    settled: dict[ChildId, bytes] = field(default_factory=dict)
+    settled: dict[ChildId, Settled] = field(default_factory=dict)
     taken: set[ChildId] = field(default_factory=set)
     #: The status last sent and what the server kept of it: a schema may prune fields.
     status: bytes = b""
@@ -88,6 +89,7 @@ class ParentPass:
         if not await self._settle_finalizer():
             return
         parent, hooks = self._parent, self._shared.hooks
+        await self._record()
         if "finalize" in hooks and (parent.deleting or not self._type.selects(parent)):
             self._hook = "finalize"
         if self._hook not in hooks:
@@ -98,37 +100,62 @@ class ParentPass:
             finalized = await self._decorate()
         # Last, or a delete that failed might never be tried again.
         if finalized and self._finalizer in parent.finalizers and not self.outcome.delete_failed:
-            await self._kube.remove_finalizer(self._parent, self._finalizer)
+            await set_finalizer(self._kube, self._parent, self._finalizer, present=False)
 
     async def finalize_vanished(self) -> bool:
-        """Call finalize for a parent that is gone, and whose children the garbage collector has."""
-        self._hook, definition = "finalize", self._shared.definition
-        self._observed = {kind: [] for kind in definition.children}
+        """Call finalize for a parent that is gone. Returns whether its cleanup is done.
+
+        The garbage collector has its children. Those that the hook asks for now, such as a Job
+        that cleans up, are tied to it by a label and deleted at the end.
+        """
+        self._hook, definition, uid = "finalize", self._shared.definition, self._parent.uid
+        decorator = None if definition.composite else self._shared.controller.name
+        for kind in definition.children:
+            self._observed[kind] = [
+                obj
+                for obj in self._cache(kind).owned_by(uid)
+                if not obj.controller and obj.labels.get(OWNER_LABEL) == uid
+                if obj.annotations.get(DECORATOR_ANNOTATION) == decorator
+            ]
         await self._collect_related()
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        body = with_metadata(self._parent.to_dict(), deletionTimestamp=now)
         reply: CompositeReply | DecoratorReply
-        if definition.composite:
-            reply = await self._ask(body, CompositeReply)
+        if decorator:
+            reply = await self._ask(self._parent.to_dict(), DecoratorReply)
         else:
-            reply = await self._ask(body, DecoratorReply)
-        if reply.children and not reply.finalized:
-            # It can never have them, so waiting would only keep its name from being used again.
-            leak = "%s: possible leak: uid %s is gone, and its finalize hook asks for children"
-            _log.warning(leak, self._parent, self._parent.uid)
-        return bool(reply.finalized or reply.children)
+            reply = await self._ask(self._parent.to_dict(), CompositeReply)
+        desired = {}
+        for child, manifest in self._identified(
+            None if reply.finalized else reply.children
+        ).items():
+            if decorator:
+                manifest = _with_entry(manifest, "annotations", DECORATOR_ANNOTATION, decorator)
+            # One of another type could never be found again.
+            if finis.Kind(manifest["apiVersion"], manifest["kind"]) in definition.children:
+                desired[child] = _with_entry(manifest, "labels", OWNER_LABEL, uid)
+        await self._children(owned=False).reconcile(desired)
+        for error in self.outcome.errors:
+            raise error
+        return bool(reply.finalized)
+
+    async def _record(self) -> None:
+        """No hook makes anything while a DELETE that missed the finalizer could go unnoticed."""
+        try:
+            await self._shared.ctx.record(self._parent)
+        except finis.Wait as wait:
+            self.outcome.delayed = wait.reason
+            raise
 
     async def _settle_finalizer(self) -> bool:
         """Returns whether the parent is still this controller's business."""
         stored: finis.Object | None = self._parent
         if "finalize" not in self._shared.hooks:
-            stored = await self._kube.remove_finalizer(self._parent, self._finalizer)
-        elif self._type.selects(self._parent):
-            stored = await self._kube.add_finalizer(self._parent, self._finalizer)
+            stored = await set_finalizer(self._kube, self._parent, self._finalizer, present=False)
+        elif self._type.selects(self._parent) and not self._type.closed:
+            stored = await set_finalizer(self._kube, self._parent, self._finalizer, present=True)
         if stored is None:
             return False
         self._parent = stored
-        return self._type.selects(stored) or self._finalizer in stored.finalizers
+        return self._shared.definition.concerns(stored)
 
     async def _decorate(self) -> bool:
         name = self._shared.controller.name
@@ -185,7 +212,8 @@ class ParentPass:
         selector = _revisions.revision_selector(selector, resource)
         labels = _revisions.labels_for(parent, selector, generated=spec.generate_selector)
         stored = await claimer.claim(self._cache(REVISION), selector)
-        revisions = _revisions.load(stored, parent, resource, _rollout.make_patch(body, paths))
+        known = self._shared.known_paths
+        revisions = _revisions.load(stored, parent, resource, paths, known)
         versions = [body, *(_rollout.with_patch(body, old.patch, paths) for old in revisions[1:])]
         replies = [await self._ask(version, CompositeReply) for version in versions]
         desires = [self._selected(spec, reply) for reply in replies]
@@ -196,7 +224,7 @@ class ParentPass:
             child: strategy
             for child in desired
             if (strategy := strategies.get((child.group, child.kind))) and strategy.rolls
-            if child.namespace == parent.namespace
+            if child.namespace == parent.namespace and desired[child]["metadata"].get("name")
         }
         current = set()
         for child in wanted if len(revisions) > 1 else ():
@@ -204,7 +232,9 @@ class ParentPass:
                 current.add(child)
         condition = _rollout.advance(revisions, wanted, children.observed, current)
         status = _rollout.with_condition(replies[0].status, condition)
-        self.outcome.changed |= await _revisions.save(self._kube, parent, revisions, labels)
+        self.outcome.changed |= await _revisions.save(
+            self._kube, parent, revisions, labels, paths, known
+        )
 
         remaining = [replies[0]]
         for revision, reply, older in zip(revisions[1:], replies[1:], desires[1:], strict=True):
@@ -226,7 +256,7 @@ class ParentPass:
             raise finis.NotServed(f"the cluster no longer serves {kind}; install its CRD again")
         return cache
 
-    def _children(self) -> Children:
+    def _children(self, *, owned: bool = True) -> Children:
         shared, memory = self._shared, self._memory
         observed = {ChildId.of(obj): obj for objects in self._observed.values() for obj in objects}
         return Children(
@@ -238,6 +268,7 @@ class ParentPass:
             self.outcome,
             memory.settled,
             memory.taken,
+            owner_reference(self._parent) if owned else None,
         )
 
     async def _collect_related(self) -> None:
@@ -271,13 +302,16 @@ class ParentPass:
         types = self._shared.definition.children.items()
         cluster_scoped = {(k.group, k.kind) for k, type_ in types if not type_.resource.namespaced}
         desired = {}
-        for manifest in manifests or ():
-            if self._parent.namespace and not manifest["metadata"].get("namespace"):
-                manifest = with_metadata(manifest, namespace=self._parent.namespace)
-            metadata = manifest["metadata"]
+        for index, manifest in enumerate(manifests or ()):
+            metadata = dict(manifest["metadata"])
+            # As the Go program does, which also takes an empty one out of the record.
+            if stated := metadata.pop("namespace", None) or self._parent.namespace:
+                metadata["namespace"] = stated
+            # Each child that the server is to name is a new one, until the hook returns its name.
+            name = metadata.get("name") or f"{metadata['generateName']}<{index}>"
             group, kind = manifest["apiVersion"].rpartition("/")[0], manifest["kind"]
-            namespace = None if (group, kind) in cluster_scoped else metadata.get("namespace")
-            desired[ChildId(group, kind, namespace or None, metadata["name"])] = manifest
+            namespace = None if (group, kind) in cluster_scoped else stated
+            desired[ChildId(group, kind, namespace, name)] = {**manifest, "metadata": metadata}
         return desired
 
     def _selected(self, spec: CompositeSpec, reply: CompositeReply) -> Desired:
@@ -301,7 +335,7 @@ class ParentPass:
         try:
             await self._write_status(status)
         except finis.Conflict:
-            if fresh := await self._kube.refresh(self._parent):
+            if fresh := await reread(self._kube, self._parent):
                 self._parent = fresh
                 await self._write_status(status)
 
@@ -315,15 +349,14 @@ class ParentPass:
         self._memory.status = fingerprint(status, self._parent.status)
 
     async def _write_metadata(self, **maps: Mapping[str, str | None]) -> None:
-        stored = self._parent["metadata"]
-        patch: Json = {
-            name: entries
-            for name, entries in maps.items()
-            if any((stored.get(name) or {}).get(key) != value for key, value in entries.items())
-        }
-        if patch:
-            patch["resourceVersion"] = self._parent.resource_version
-            self._wrote_parent(await self._kube.patch(self._parent, {"metadata": patch}))
+        edits = {}
+        for name, entries in maps.items():
+            stored = self._parent["metadata"].get(name) or {}
+            if any(stored.get(key) != value for key, value in entries.items()):
+                edits[name] = {k: v for k, v in {**stored, **entries}.items() if v is not None}
+        if edits:
+            manifest = with_metadata(self._parent.to_dict(), **edits)
+            self._wrote_parent(await self._kube.replace(manifest))
 
     def _wrote_parent(self, stored: finis.Object) -> None:
         if stored.resource_version != self._parent.resource_version:
@@ -336,5 +369,9 @@ def _labels(manifest: Json) -> dict[str, str]:
 
 
 def _with_entry(manifest: Json, field: str, key: str, value: str) -> Json:
-    entries = {**(manifest["metadata"].get(field) or {}), key: value}
-    return with_metadata(manifest, **{field: entries})
+    """As the Go program adds one, which turns the nulls beside it into empty strings."""
+    entries = manifest["metadata"].get(field) or {}
+    if entries.get(key) == value:
+        return manifest
+    entries = {name: text or "" for name, text in entries.items()}
+    return with_metadata(manifest, **{field: {**entries, key: value}})

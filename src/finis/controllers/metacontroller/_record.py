@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+from base64 import b64encode
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
 import finis
 from finis.controllers.metacontroller._gojson import Json, encode, same
+from finis.controllers.metacontroller._managed_fields import applied_by
 from finis.controllers.metacontroller._merge import MERGE_KEYS, merge
 
 RECORD = "metacontroller.k8s.io/last-applied-configuration"
@@ -24,6 +27,7 @@ _SERVERS = (
     "managedFields",
     "selfLink",
 )
+_NAMES = ("name", "generateName", "namespace")
 _ANNOTATIONS_LIMIT = 256 * 1024
 # A digest takes 71 characters.
 _LONG_STRING = 80
@@ -35,23 +39,67 @@ class Update(NamedTuple):
     record_changed: bool
 
 
-def creation(desired: Json, owner: Json) -> Json:
+def creation(desired: Json, owner: Json | None) -> Json:
     """The manifest that creates a child."""
     record = _record_of(desired)
     return with_owner(_with_record(record, _fitted(record, record)), owner)
 
 
-def update(live: Json, desired: Json, owner: Json) -> Update | None:
-    """The manifest that brings a child to `desired`, or None if it is there."""
+def update(live: Json, desired: Json, owner: Json | None, apply_manager: str) -> Update | None:
+    """The manifest that brings a child to `desired`, or None if it is there.
+
+    Of a child without a record, what `apply_manager` has applied counts as the hook's.
+    """
     if is_echo(live, desired):
         return None
     record, last = _record_of(desired), _last_record(live)
-    merged = with_owner(_restore(merge(live, last, record), live), owner)
-    before, now = without_server_fields(last), without_server_fields(record)
-    changed = not (same(before, now) or same(before, _digested(now)))
+    before, now = _wish(last or applied_by(live, apply_manager)), _wish(record)
+    # As text: Go rounds a number that does not fit 64 bits.
+    changed = not last or (
+        encode(before) != encode(now) and encode(before) != encode(_wish(_digested(record)))
+    )
+    # The Go program appended new items. To sort them unasked would restart Pods at a switch-over.
+    merged = with_owner(_restore(merge(live, before, now, reorder=changed), live), owner)
     text = _fitted(record, merged) if changed else live["metadata"]["annotations"][RECORD]
     merged = _with_record(merged, text)
     return None if same(merged, live) else Update(merged, changed)
+
+
+def as_stored(manifest: Json) -> Json:
+    """Its `content`, spelled as the server stores it, so that a field can be found again."""
+    stored = content(manifest)
+    metadata = {field: value for field, value in stored["metadata"].items() if value}
+    for field in ("labels", "annotations"):
+        if isinstance(metadata.get(field), dict):
+            metadata[field] = {key: value or "" for key, value in metadata[field].items()}
+    stored["metadata"] = metadata
+    if (stored.get("apiVersion"), stored.get("kind")) == ("v1", "Secret"):
+        with suppress(msgspec.ValidationError):  # The server says what is wrong with it.
+            texts = msgspec.convert(stored.get("stringData") or {}, dict[str, str | None])
+            data = msgspec.convert(stored.get("data") or {}, Json)
+            data = data | {k: b64encode((v or "").encode()).decode() for k, v in texts.items()}
+            stored.pop("stringData", None)
+            stored |= {"data": data} if data else {}
+    return stored
+
+
+def with_tolerations(manifest: Json, live: Json) -> Json:
+    """A Pod's manifest with the tolerations that admission added, since no update may drop one."""
+    spec = manifest.get("spec")
+    wanted = spec.get("tolerations") if is_pod(live) and isinstance(spec, dict) else None
+    if not (spec and isinstance(wanted, list) and all(isinstance(t, dict) for t in wanted)):
+        return manifest
+
+    def identity(toleration: Json) -> list[str]:
+        return [toleration.get(field) or "" for field in ("key", "operator", "value", "effect")]
+
+    own = list(map(identity, wanted))
+    added = [t for t in live["spec"].get("tolerations") or () if identity(t) not in own]
+    return {**manifest, "spec": {**spec, "tolerations": [*wanted, *added]}}
+
+
+def is_pod(manifest: Json) -> bool:
+    return (manifest["apiVersion"], manifest["kind"]) == ("v1", "Pod")
 
 
 def is_echo(live: Json, desired: Json) -> bool:
@@ -76,12 +124,18 @@ def with_metadata(manifest: Json, **fields: Any) -> Json:
     return {**manifest, "metadata": {**manifest["metadata"], **fields}}
 
 
-def with_owner(manifest: Json, owner: Json) -> Json:
+def with_owner(manifest: Json, owner: Json | None) -> Json:
     """Also after a merge: a hook that stops sending ownerReferences must not orphan its child."""
     owners = manifest["metadata"].get("ownerReferences") or []
-    if any(entry.get("uid") == owner["uid"] for entry in owners):
+    if owner is None or any(entry.get("uid") == owner["uid"] for entry in owners):
         return manifest
     return with_metadata(manifest, ownerReferences=[*owners, owner])
+
+
+def _wish(record: Json) -> Json:
+    """What a record asks for. Versions of the Go program differ in how they record the name."""
+    wish = as_stored({**record, "metadata": record.get("metadata") or {}})
+    return {**wish, "metadata": {k: v for k, v in wish["metadata"].items() if k not in _NAMES}}
 
 
 def _record_of(desired: Json) -> Json:
@@ -94,7 +148,8 @@ def _last_record(live: Json) -> Json:
     text = (live["metadata"].get("annotations") or {}).get(RECORD) or "{}"
     try:
         last = msgspec.json.decode(text, type=Json)
-        msgspec.convert(last.get("metadata"), Json | None)
+        metadata = msgspec.convert(last.get("metadata"), Json | None) or {}
+        msgspec.convert(metadata.get("annotations"), Json | None)
     except msgspec.DecodeError as error:
         raise finis.InputError(
             f"the annotation {RECORD} of {live['kind']} {live['metadata']['name']} is no JSON "

@@ -13,6 +13,7 @@ import msgspec
 import finis
 from finis.controllers.metacontroller._definition import look_up
 from finis.controllers.metacontroller._gojson import fingerprint
+from finis.controllers.metacontroller._index import Index
 from finis.controllers.metacontroller._messages import CustomizeReply, RelatedRule, RelatedSelector
 from finis.controllers.metacontroller._record import without_server_fields
 from finis.kinds import Namespace
@@ -77,6 +78,7 @@ class Related:
         self._all_namespaces = all_namespaces
         self._answers: dict[finis.Key, _Answer] = {}
         self._users: dict[Rule, set[finis.Key]] = {}
+        self._index: Index[Rule] = Index()
         self._watches: dict[finis.Kind, finis.Watch] = {}
         self._rule_counts: dict[finis.Watch, int] = {}
         self._namespaces = finis.Watch(Namespace, self._namespace_changed, metadata_only=True)
@@ -117,6 +119,10 @@ class Related:
         # New rules first, so that a watch which both need is not restarted.
         for rule in new - old:
             self._users.setdefault(rule, set()).add(key)
+            if rule.names:
+                self._index.by_name(rule, ((rule.namespace, name) for name in rule.names))
+            else:
+                self._index.by_labels(rule, rule.namespace, rule.labels)
             for watch in self._needed_by(rule):
                 self._rule_counts[watch] = self._rule_counts.get(watch, 0) + 1
                 self._ctx.watch(watch)
@@ -124,6 +130,7 @@ class Related:
             self._users[rule].remove(key)
             if not self._users[rule]:
                 del self._users[rule]
+                self._index.remove(rule)
             for watch in self._needed_by(rule):
                 self._rule_counts[watch] -= 1
                 if not self._rule_counts[watch]:
@@ -168,10 +175,10 @@ class Related:
         states = [change.object, *filter(None, [change.old])]
         return {
             key
-            for rule, keys in self._users.items()
+            for rule in set().union(*map(self._index.candidates, states))
             if rule.kind == change.object.kind and any(map(rule.admits, states))
             if self._in_namespaces(rule, change.object)
-            for key in keys
+            for key in self._users[rule]
         }
 
     def _namespace_changed(self, change: finis.Change, ctx: finis.LoopContext) -> set[finis.Key]:

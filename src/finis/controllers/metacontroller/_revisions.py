@@ -7,16 +7,26 @@ from collections.abc import Sequence
 import msgspec
 
 import finis
-from finis.controllers.metacontroller._gojson import Json, same
+from finis.controllers.metacontroller._gojson import encode, same
 from finis.controllers.metacontroller._ownership import owner_reference
+from finis.controllers.metacontroller._record import with_metadata
 from finis.controllers.metacontroller._rollout import (
     ChildId,
     Revision,
     StoredRevision,
+    covered,
+    make_patch,
+    overlaid,
     revision_name,
     stored_claims,
+    with_patch,
 )
 from finis.controllers.metacontroller._spec import GROUP, REVISION, LabelSelector
+from finis.names import FIELD_PATHS_ANNOTATION
+
+#: By UID, the `fieldPaths` under which revisions that do not name theirs were last seen. The Go
+#: program's do not, and a switch-over rewrites nothing.
+KnownPaths = dict[str, list[str]]
 
 
 def revision_selector(children: LabelSelector, resource: finis.Resource) -> LabelSelector:
@@ -25,12 +35,41 @@ def revision_selector(children: LabelSelector, resource: finis.Resource) -> Labe
 
 
 def load(
-    stored: Sequence[finis.Object], parent: finis.Object, resource: finis.Resource, patch: Json
+    stored: Sequence[finis.Object],
+    parent: finis.Object,
+    resource: finis.Resource,
+    paths: Sequence[str],
+    known: KnownPaths,
 ) -> list[Revision]:
-    """The latest, which has this patch and may be new, and then the older ones."""
-    revisions = [Revision(obj.name, obj["parentPatch"], _claims(obj), obj) for obj in stored]
+    """The latest, which may be new, and then the older ones, each with its patch at `paths`.
+
+    A patch means something only at the paths that it was made from. So each revision's parent is
+    rebuilt at those, and its patch is taken from that anew.
+    """
+    body = parent.to_dict()
+    patch = make_patch(body, paths)
+    # The status vouches that one revision is of this very parent. If none looks it, the paths
+    # have changed.
+    synced = parent.status.get("observedGeneration") == parent.generation
+    moved = synced and not any(same(obj["parentPatch"], patch) for obj in stored)
+    revisions = []
+    for obj in stored:
+        then, old = _paths_of(obj, known), obj["parentPatch"]
+        if then is None and moved:
+            version = overlaid(body, old)
+        else:
+            # A path that the patch lacks may have been added since; then its value stands.
+            version = with_patch(body, old, covered(old, paths) if then is None else then)
+        now = make_patch(version, paths)
+        rebased = not same(now, old) or then not in (None, list(paths))
+        revisions.append(Revision(obj.name, now, _claims(obj), obj, rebased))
     latest = next((revision for revision in revisions if same(revision.patch, patch)), None)
-    latest = latest or Revision(revision_name(resource, parent.uid, patch), patch, [])
+    if latest is None:
+        name = revision_name(resource, parent.uid, patch)
+        # A revision keeps its name when its patch is taken anew.
+        while any(obj.name == name for obj in stored):
+            name = revision_name(resource, parent.uid + name, patch)
+        latest = Revision(name, patch, [])
     return [latest, *(revision for revision in revisions if revision is not latest)]
 
 
@@ -50,34 +89,53 @@ def labels_for(parent: finis.Object, selector: LabelSelector, *, generated: bool
 
 
 async def save(
-    kube: finis.Client, parent: finis.Object, revisions: Sequence[Revision], labels: dict[str, str]
+    kube: finis.Client,
+    parent: finis.Object,
+    revisions: Sequence[Revision],
+    labels: dict[str, str],
+    paths: Sequence[str],
+    known: KnownPaths,
 ) -> bool:
     """Returns whether anything was written.
 
     The latest goes first: if we stop half-way a child is claimed twice, and the latest wins.
     """
-    wrote = False
+    wrote, noted = False, {FIELD_PATHS_ANNOTATION: encode(list(paths))}
     for revision in revisions:
         stored, children = revision.stored, stored_claims(revision.claims)
+        fields = {"parentPatch": revision.patch, **({"children": children} if children else {})}
         if stored is None:
             metadata = {
                 "name": revision.name,
                 "namespace": parent.namespace,
                 "labels": labels,
+                "annotations": noted,
                 "ownerReferences": [owner_reference(parent)],
             }
             head = {"apiVersion": REVISION.api_version, "kind": REVISION.kind, "metadata": metadata}
-            claims = {"children": children} if children else {}
-            await kube.create({**head, "parentPatch": revision.patch, **claims})
+            await kube.create({**head, **fields})
         elif not children and revision is not revisions[0]:
             await kube.delete(stored, if_unchanged=True)
-        elif set(revision.claims) != set(_claims(stored)):
-            guard = {"resourceVersion": stored.resource_version}
-            await kube.patch(stored, {"metadata": guard, "children": children or None})
+            known.pop(stored.uid, None)
+        elif revision.rebased or set(revision.claims) != set(_claims(stored)):
+            rest = {field: v for field, v in stored.to_dict().items() if field != "children"}
+            annotations = {**stored.annotations, **noted}
+            await kube.replace(with_metadata(rest | fields, annotations=annotations))
+            known.pop(stored.uid, None)
         else:
+            if FIELD_PATHS_ANNOTATION not in stored.annotations:
+                known[stored.uid] = list(paths)
             continue
         wrote = True
     return wrote
+
+
+def _paths_of(stored: finis.Object, known: KnownPaths) -> list[str] | None:
+    try:
+        text = stored.annotations.get(FIELD_PATHS_ANNOTATION, "")
+        return msgspec.json.decode(text, type=list[str])
+    except msgspec.DecodeError:
+        return known.get(stored.uid)
 
 
 def _claims(stored: finis.Object) -> list[ChildId]:

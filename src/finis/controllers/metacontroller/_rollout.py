@@ -50,11 +50,24 @@ class Revision:
     patch: Json
     claims: list[ChildId]
     stored: finis.Object | None = None
+    #: It was stored under other `fieldPaths`, and has to be stored again.
+    rebased: bool = False
 
 
 def make_patch(parent: Json, paths: Sequence[str]) -> Json:
     """The values at the dotted paths, nested as in the parent."""
     return with_patch({}, parent, paths)
+
+
+def overlaid(parent: Json, patch: Json) -> Json:
+    """The parent with the patch's values, and nothing removed."""
+    both = (key for key in patch if all(isinstance(d.get(key), dict) for d in (parent, patch)))
+    return parent | patch | {key: overlaid(parent[key], patch[key]) for key in both}
+
+
+def covered(patch: Json, paths: Sequence[str]) -> list[str]:
+    """The paths at which the patch has a value."""
+    return [path for path in paths if _at(patch, path.split(".")) is not _ABSENT]
 
 
 def with_patch(parent: Json, patch: Json, paths: Sequence[str]) -> Json:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
@@ -17,9 +16,6 @@ REVISION: finis.Kind = finis.Kind(f"{GROUP}/v1alpha1", "ControllerRevision")
 
 Method: TypeAlias = Literal["OnDelete", "Recreate", "InPlace", "RollingRecreate", "RollingInPlace"]
 Version: TypeAlias = Literal["v1", "v2"]
-
-_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_TERM = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})"
 
 
 class Fields(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True):
@@ -189,6 +185,10 @@ class AttachmentStrategy(Fields, frozen=True):
     def rolls(self) -> bool:
         return self.method in ("RollingRecreate", "RollingInPlace")
 
+    @property
+    def in_place(self) -> bool:
+        return self.method in ("InPlace", "RollingInPlace")
+
 
 class ChildStrategy(AttachmentStrategy, frozen=True):
     """What happens to an existing child that differs; by default nothing (OnDelete)."""
@@ -286,14 +286,11 @@ def finalizes(spec: Spec) -> bool:
     return bool(spec.hooks and spec.hooks.finalize and spec.hooks.finalize.webhook)
 
 
+def is_closing(controller: finis.Object, spec: Spec) -> bool:
+    """Whether it is being deleted, and has a cleanup to run for its parents first."""
+    return controller.deleting is not None and finalizes(spec)
+
+
 def finalizer_of(controller: finis.Object) -> str:
     """The finalizer that this controller puts on its parents."""
     return f"metacontroller.io/{controller.kind.kind.lower()}-{controller.name}"
-
-
-def seconds(text: str) -> float:
-    """A duration as Go writes it."""
-    if not re.fullmatch(f"[+-]?(?:0|(?:{_TERM})+)", text):
-        raise finis.InputError(f"{text!r} is no duration, such as 500ms, 10s or 1m30s")
-    total = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_TERM, text))
-    return -total if text.startswith("-") else total

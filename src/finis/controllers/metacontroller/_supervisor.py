@@ -14,6 +14,7 @@ from finis.controllers.metacontroller import _hold, _spec
 from finis.controllers.metacontroller._definition import NoStatusSubresource, define, webhooks
 from finis.controllers.metacontroller._events import Recorder
 from finis.controllers.metacontroller._instance import Instance
+from finis.controllers.metacontroller._revisions import KnownPaths
 from finis.controllers.metacontroller._settings import COMPONENT, Settings
 from finis.controllers.metacontroller._webhook import Webhook
 
@@ -37,6 +38,10 @@ def metacontroller(
     merged. A controller that cannot start is tried again at least every `discovery_interval`
     seconds, and every parent is synced at least every `resync_interval` seconds (None: never).
     One object gets `events_burst` Events at once, and then `events_per_second`.
+
+    Raises `InputError` for a malformed selector, or an interval that is not above 0.
+
+        finis.run(metacontroller(selector="team=storage"))
     """
     if not (discovery_interval > 0 and (resync_interval is None or resync_interval > 0)):
         raise finis.InputError("discovery_interval and resync_interval must be more than 0 seconds")
@@ -53,10 +58,17 @@ def metacontroller(
         selector=selector,
         # A controller object may name any kind, and hooks hand out roles.
         rules=[{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}],
+        # For the record that the controllers' Loops share. A controller object needs none: if it
+        # vanishes, its parents keep their finalizers and wait.
+        cleanup=finis.Cleanup((), _nothing),
         backoff=(_FIRST_DELAY, discovery_interval),
         # Releasing parents takes as long as they are many.
         timeout=None,
     )
+
+
+async def _nothing(controller: finis.Object, ctx: finis.LoopContext) -> None:
+    pass
 
 
 @dataclass
@@ -72,6 +84,9 @@ class _Supervisor:
         self._running: dict[finis.Key, _Running] = {}
         self._hooks: dict[finis.Key, tuple[_spec.Spec, dict[str, Webhook]]] = {}
         self._delays: dict[finis.Key, float] = {}
+        self._known_paths: KnownPaths = {}
+        self._awaited: dict[finis.Key, int] = {}
+        self._told_of_role = False
         self._discovered = time.monotonic()
 
     async def handle(self, key: finis.Key, ctx: finis.LoopContext) -> float | None:
@@ -83,6 +98,7 @@ class _Supervisor:
         delay = self._delays.pop(key, _FIRST_DELAY)
         if controller is None:
             self._hooks.pop(key, None)
+            self._awaited.pop(key, None)
             return None
         try:
             spec = _spec.spec_of(controller)
@@ -90,22 +106,28 @@ class _Supervisor:
             await self._say(ctx, controller, "CreateError", f"Cannot start: {error}", warning=True)
             return None
 
-        name = _hold.hold_name(ctx.namespace)
-        leaving = _hold.types_to_leave(controller, spec, name)
-        outstanding = await _hold.leave(ctx.kube, controller, spec, leaving, ctx.namespace)
-        finished = controller.deleting and not outstanding.resources
+        shares: dict[str, _hold.Outstanding] = {}
+        for namespace in ctx.namespaces or [None]:
+            name = _hold.hold_name(namespace)
+            leaving = _hold.types_to_leave(controller, spec, name)
+            shares[name] = await _hold.leave(ctx.kube, controller, spec, leaving, namespace)
+        outstanding = _hold.Outstanding.of(shares.values())
+        self._awaited[key] = len(outstanding.parents)
+        finished = _spec.is_closing(controller, spec) and not outstanding.resources
         if finished:
             await self._stop(key, ctx)
-        held = _hold.types_to_hold(controller, spec) | outstanding.types
-        try:
-            stored = await _hold.store(ctx.kube, controller, name, held)
-        except finis.Forbidden as error:
-            await self._say(ctx, controller, "CreateError", str(error), warning=True)
-            raise
-        if stored is None or not _same_orders(stored, controller):
-            return 0
+        stored = controller
+        for name, share in shares.items():
+            held = _hold.types_to_hold(controller, spec) | share.types
+            written = await self._store(ctx, stored, name, held)
+            if written is None or not _same_orders(written, controller):
+                return 0
+            stored = written
         if outstanding.types:
-            way_out = " Removing spec.hooks.finalize lets them go without cleanup."
+            way_out = (
+                " Delete them to run their cleanup, or remove spec.hooks.finalize to let them go "
+                "without it."
+            )
             message = f"Waiting: {outstanding}.{way_out if outstanding.parents else ''}"
             await self._say(ctx, stored, "AwaitingParents", message, warning=True)
 
@@ -125,7 +147,25 @@ class _Supervisor:
         if not waiting:
             return self._settings.discovery_interval
         self._delays[key] = min(delay * 1.5, self._settings.discovery_interval)
-        return delay
+        return max(delay, min(len(outstanding.parents) / 200, self._settings.discovery_interval))
+
+    async def _store(
+        self, ctx: finis.LoopContext, controller: finis.Object, name: str, types: set[str]
+    ) -> finis.Object | None:
+        """The Go program never writes a controller object, so its role need not allow that."""
+        try:
+            return await _hold.store(ctx.kube, controller, name, types)
+        except finis.Forbidden as error:
+            if not types:
+                raise
+            if not self._told_of_role:
+                self._told_of_role = True
+                message = (
+                    "Controller objects get no finalizer. One that is deleted leaves its own on "
+                    f"its parents, which then wait until it is applied again: {error}"
+                )
+                await self._say(ctx, controller, "NarrowRole", message, warning=True)
+            return controller
 
     async def _run(
         self,
@@ -133,7 +173,7 @@ class _Supervisor:
         ctx: finis.LoopContext,
         controller: finis.Object,
         spec: _spec.Spec,
-        leaving: Sequence[finis.Resource],
+        awaited: Sequence[finis.Resource],
     ) -> bool:
         """Have the controller running as the cluster now serves its types. True once it works."""
         # Hooks outlive the restart that deletion causes: their Secrets are often gone by then.
@@ -144,7 +184,7 @@ class _Supervisor:
             # A miss is always checked with the server, but not a subresource that a CRD has gained.
             self._discovered = time.monotonic()
             await ctx.kube.resources()
-        definition = await define(ctx.kube, controller, spec, leaving)
+        definition = await define(ctx.kube, controller, spec, awaited)
         if key in self._running and self._running[key].instance.definition != definition:
             await self._stop(key, ctx)
         if key not in self._running:
@@ -158,7 +198,9 @@ class _Supervisor:
                 hooks,
                 self._settings,
                 self._recorder,
-                on_released=lambda: ctx.enqueue(key, 0.2),
+                self._known_paths,
+                # Each look lists the parents, so the more there are, the rarer it is.
+                on_released=lambda: ctx.enqueue(key, 0.2 + self._awaited.get(key, 0) / 200),
             )
             ctx.start(instance.loop)
             self._running[key] = _Running(instance)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import io
 import math
+import os
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,13 +18,17 @@ import msgspec
 from yarl import URL
 
 import finis
+from finis._base.durations import parse_duration
+from finis._kube.proxy import proxy_for
 from finis.controllers.metacontroller import _spec
 from finis.controllers.metacontroller._credentials import Credentials, Loaded
 from finis.controllers.metacontroller._gojson import Json
 from finis.controllers.metacontroller._messages import BadReply, R, parse
+from finis.controllers.metacontroller._metrics import HookMetrics, tracing
 
 _REPLY_LIMIT = 64 * 2**20
 _QUOTED = 300
+_REDIRECTS = 10
 
 
 class HookFailed(finis.Error):
@@ -50,12 +56,14 @@ def open_session() -> aiohttp.ClientSession:
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(total=None),
+        trace_configs=[tracing()],
     )
 
 
 class Webhook:
     def __init__(
         self,
+        controller: finis.Object,
         name: str,
         version: _spec.Version,
         spec: _spec.Webhook,
@@ -65,10 +73,13 @@ class Webhook:
         self._url = address(spec)
         # Passwords and tokens hide in the user and query parts.
         self._title = f"the {name} hook at {self._url.with_user(None).with_query(None)}"
+        shown = re.sub(r"(?<=//)[^/]*@", "", re.split("[?#]", _spelled(spec))[0], count=1)
+        self._metrics = HookMetrics(name, controller.name, controller.kind.kind, shown)
+        self._proxy = _proxy(self._url)
         self.credentials = Credentials(
             access_for(spec, self._url, endpoints), secure=self._url.scheme == "https"
         )
-        timeout = _spec.seconds(spec.timeout or "0")
+        timeout = parse_duration(spec.timeout or "0")
         self._timeout = timeout if timeout > 0 else 10
         mode = spec.response_un_marshall_mode
         self._strict = mode == "strict" if mode else version == "v2"
@@ -124,27 +135,53 @@ class Webhook:
             headers["If-None-Match"] = kept.etag
         # Sorted, as Go sends it: a hook that makes a list from a map must get the same one.
         payload = msgspec.json.encode(request, order="sorted")
+        url = self._url.with_user(None) if loaded.authorization else self._url
         try:
-            async with (
-                asyncio.timeout(self._timeout),
-                session.post(
-                    self._url.with_user(None) if loaded.authorization else self._url,
-                    data=io.BytesIO(payload),
-                    headers=headers,
-                    ssl=loaded.tls or True,
-                    allow_redirects=False,
-                ) as response,
-            ):
-                body = bytearray()
-                async for chunk in response.content.iter_any():
-                    body += chunk
-                    if len(body) > _REPLY_LIMIT:
-                        raise HookFailed(f"{self._title} sent more than 64 MiB")
-                return response, bytes(body)
+            async with asyncio.timeout(self._timeout):
+                for _ in range(_REDIRECTS):
+                    with self._metrics.call(secure=url.scheme == "https") as call:
+                        response = await session.post(
+                            url,
+                            data=io.BytesIO(payload),
+                            headers=headers,
+                            ssl=loaded.tls or True,
+                            proxy=self._proxy,
+                            allow_redirects=False,
+                            trace_request_ctx=call,
+                        )
+                        call.answered(response.status)
+                    async with response:
+                        location = response.headers.get("Location")
+                        if not (response.status in (307, 308) and location):
+                            return response, await self._read(response)
+                    url = self._redirected(url, location)
+            raise HookFailed(f"{self._title} redirected {_REDIRECTS} times in a row")
         except TimeoutError:
             raise HookFailed(f"{self._title} timed out after {self._timeout:g}s") from None
         except (aiohttp.ClientError, OSError) as error:
             raise HookFailed(f"{self._title} {_cause(error)}") from None
+
+    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+        body = bytearray()
+        async for chunk in response.content.iter_any():
+            body += chunk
+            if len(body) > _REPLY_LIMIT:
+                raise HookFailed(f"{self._title} sent more than 64 MiB")
+        return bytes(body)
+
+    def _redirected(self, url: URL, location: str) -> URL:
+        """Only within the origin: the request holds credentials, and may hold Secrets."""
+        try:
+            target = url.join(URL(location))
+            if (target.scheme, target.host, target.port) == (url.scheme, url.host, url.port):
+                return target.with_user(url.user).with_password(url.password)
+            where = target.origin()
+        except ValueError:
+            raise HookFailed(f"{self._title} redirected to something that is no URL") from None
+        raise HookFailed(
+            f"{self._title} redirected to {where}, another origin: to call it there, put that "
+            "address into the controller"
+        )
 
     def _recall(self, parent_uid: str) -> _Kept | None:
         now = time.monotonic()
@@ -163,17 +200,31 @@ class Webhook:
 
 
 def address(spec: _spec.Webhook) -> URL:
-    text, service = spec.url, spec.service
-    if not text:
-        if service is None or spec.path is None:
-            raise finis.InputError("a webhook needs a url, or both a service and a path")
-        host = f"{service.name}.{service.namespace}:{service.port or 80}"
-        text = f"{service.protocol or 'http'}://{host}/{spec.path.removeprefix('/')}"
+    text = _spelled(spec)
     with suppress(ValueError):
-        url = URL(text.strip())
+        url = URL(text)
         if url.scheme in ("http", "https") and url.host and url.port:
             return url
     raise finis.InputError("the address is not of the form http[s]://HOST[:PORT]/PATH")
+
+
+def _spelled(spec: _spec.Webhook) -> str:
+    """As the Go program's metrics have it, with a Service's port even if that is the default."""
+    if spec.url:
+        return spec.url.strip()
+    if (service := spec.service) is None or spec.path is None:
+        raise finis.InputError("a webhook needs a url, or both a service and a path")
+    host = f"{service.name}.{service.namespace}:{service.port or 80}"
+    return f"{service.protocol or 'http'}://{host}/{spec.path.removeprefix('/')}".strip()
+
+
+def _proxy(url: URL) -> URL | None:
+    proxy = proxy_for(url, "", os.environ)
+    if proxy and proxy.scheme not in ("http", "https"):
+        raise finis.ConfigError(
+            f"hooks cannot be called through a SOCKS proxy: add {url.host} to NO_PROXY"
+        )
+    return proxy
 
 
 def access_for(
@@ -203,6 +254,10 @@ def _cause(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         why = getattr(error.certificate_error, "verify_message", "")
         return f"has a certificate that is not trusted: {why}"
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        return "cannot be reached: the proxy that the environment names is down"
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"cannot be reached: the proxy answered {error.status}"
     if isinstance(error, aiohttp.ClientConnectorError):
         refused = isinstance(error.os_error, ConnectionRefusedError)
         why = "connection refused" if refused else error.os_error.strerror or "connection lost"
