@@ -70,7 +70,7 @@ def command(
 
     from finis._orphans import cleaning, orphans
 
-    Serving(log_level="warning" if clean_up else "error").set_up_logging()
+    Serving(log_level="warning").set_up_logging()
     program = _program(target, for_topic)
     line = output.note if as_json else output.say
 

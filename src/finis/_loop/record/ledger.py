@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from finis._base.errors import Error, Wait
 from finis._base.kind import Kind
-from finis._base.objects import Change, Object, view
+from finis._base.objects import Change, Object, Ref, view
 from finis._loop.key import Key
 from finis._loop.record import youth
 from finis._loop.record.cleanup import Cleanup
@@ -167,7 +167,7 @@ class Ledger:
                     await self._record.load(again=True)
                 await self._catch_up()
                 self._departures.notice_decisions()
-                for uid in await self._youth.expire():
+                for uid in await self._youth.expire(self._awaits_news):
                     if (entry := self._record.get(Id(self._name, uid))) and entry.state == "young":
                         self._record.drop(entry.id)
                 await self._save_all()
@@ -180,6 +180,12 @@ class Ledger:
             async with asyncio.timeout(_CLOSING_SECONDS):
                 await self._save_all()
         self._departures.report_unrecorded()
+
+    def _awaits_news(self, kind: Kind, ref: Ref) -> bool:
+        key = Key(kind, ref.namespace, ref.name)
+        store = self._runner.context.cache(kind)._informer_for(ref.namespace).store
+        states = (store.get(ref.namespace, ref.name), store.watched(ref.namespace, ref.name))
+        return key in self._departures.waiting or any(s and s.uid == ref.uid for s in states)
 
     async def _save_all(self) -> None:
         await self._record.save(*(id_ for id_ in self._record.unsaved if id_.loop == self._name))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from finis._base.errors import Error
@@ -12,11 +14,15 @@ from finis._base.objects import Object
 from finis._base.resource import Resource
 from finis._loop.record.entries import number, record_name
 from finis._loop.record.secrets import Record
+from finis._loop.record.youth import WINDOW
 from finis._loop.writes import current_pass
 
 if TYPE_CHECKING:
     from finis._loop.record.ledger import Ledger
     from finis._loop.runtime import Runtime
+
+_log = logging.getLogger("finis")
+_WAITS = "%s: each new object waits %gs, where it cannot be recorded: %s"
 
 
 class Records:
@@ -28,7 +34,8 @@ class Records:
         name, runtime = record_name(loop), self._runtime
         if name not in self._records:
             api = replace(runtime.api, field_manager="finis", observer=_Fence(runtime))
-            self._records[name] = Record(api, runtime.settings.home, name)
+            warn = partial(_log.warning, _WAITS, loop, WINDOW)
+            self._records[name] = Record(api, runtime.settings.home, name, warn)
         return self._records[name]
 
     async def before_release(self, obj: Object, names: Collection[str] | None) -> None:

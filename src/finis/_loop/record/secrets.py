@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import base64
-import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,8 +16,6 @@ from finis._kube.concurrency import each
 from finis._loop.record.entries import Entry, Id, empty_secret, pack, secret_names, unpack
 from finis.kinds import Secret
 from finis.names import RECORD_KEY, RECORD_LABEL
-
-_log = logging.getLogger("finis")
 
 SECRETS = Resource(Secret, "secrets", namespaced=True)
 # A Secret is filled to the first size before the next is begun. Above the second it takes no new
@@ -56,12 +53,14 @@ class _Batch:
 class Record:
     """`put` and `drop` change it in memory, and the next write to that Secret takes them along."""
 
-    def __init__(self, api: Api, namespace: str, name: str) -> None:
+    def __init__(
+        self, api: Api, namespace: str, name: str, warn: Callable[[Error], None] | None = None
+    ) -> None:
         self.namespace, self.name = namespace, name
         self.loaded = False
         # Counts the reads, which are what brings other processes' entries.
         self.reads = 0
-        self._api = api
+        self._api, self._warn = api, warn
         young, orphans = secret_names(name)
         self._young, self._orphans = list(map(_Page, young)), list(map(_Page, orphans))
         self._pages = [*self._young, *self._orphans]
@@ -240,6 +239,10 @@ class Record:
         return metadata
 
     async def _read(self, page: _Page) -> None:
+        if page.current and page.metadata and page.size > _SMALL:
+            head = await self._api.find(SECRETS, self.namespace, page.name, metadata_only=True)
+            if head and head.resource_version == page.metadata["resourceVersion"]:
+                return
         found = await self._api.find(SECRETS, self.namespace, page.name)
         if found and RECORD_LABEL not in found.labels:
             raise InputError(f"{found} lacks the label {RECORD_LABEL}, so it is left alone")
@@ -266,6 +269,6 @@ class Record:
         # What was on its way there is free to go to another.
         self._leave(page, page.entries)
         page.refusal, page.refused_at, page.current = error, time.monotonic(), False
-        if (said := str(error).replace(page.name, "")) != self._said:
+        if self._warn and (said := str(error).replace(page.name, "")) != self._said:
             self._said = said
-            _log.warning("%s: new objects may have to wait, unrecorded: %s", self.name, error)
+            self._warn(error)

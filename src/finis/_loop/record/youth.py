@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -62,12 +62,15 @@ class Youth:
         due = {y.ref: y for uid in uids if (y := self._young.get(uid)) and self.left(uid) <= 0}
         return self._end([due[ref] for ref in await look_up(self._api, due)])
 
-    async def expire(self) -> list[str]:
+    async def expire(self, awaits_news: Callable[[Kind, Ref], bool]) -> list[str]:
         """End it for all whose time is up, and say which those were."""
         now = time.monotonic()
         due = [young for young in self._young.values() if young.until <= now]
+        # A pass can begin it anew for an object whose end the watch has told already.
+        ended = self._end([young for young in due if not awaits_news(young.kind, young.ref)])
+        due = [young for young in due if young.ref.uid in self._young]
         # Many cost one small list, once the watch has passed the version that it gave.
-        ended = self._end(
+        ended += self._end(
             [y for y in due if 0 < y.mark <= self._watched.get((y.kind, y.ref.namespace), 0)]
         )
         unmarked = [young for young in due if not young.mark]
