@@ -12,7 +12,7 @@ PAGE = (ROOT / "docs/client.md").read_text()
 
 
 @pytest.mark.parametrize(
-    "example", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=["async", "sync"]
+    "example", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[:2], ids=["async", "sync"]
 )
 def test_an_example_prints_what_it_says(example, control_plane, proxy):
     done = subprocess.run(
@@ -26,7 +26,7 @@ def test_an_example_prints_what_it_says(example, control_plane, proxy):
 
 
 def test_every_method_and_option_is_described():
-    methods = [name for name in vars(finis.Client) if not name.startswith("_")]
+    methods = [name for name in dir(finis.Client) if not name.startswith("_")]
     assert [name for name in methods if f"`{name}(" not in PAGE] == []
     options = inspect.signature(finis.connect).parameters
     assert [name for name in options if f"`{name}`" not in PAGE] == []

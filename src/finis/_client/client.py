@@ -16,6 +16,7 @@ from finis._base.selectors import Selector, SelectorLike
 from finis._client.deleting import Deleting
 from finis._client.events import Events
 from finis._client.guarding import Guarding
+from finis._client.workloads import Workloads
 from finis._diagnosis.result import Diagnosis, FinalizerOwner
 from finis._kube.api import Api, Patch
 from finis._kube.delete import delete_object
@@ -26,7 +27,7 @@ from finis._kube.watch import changes
 _PROPAGATION = {"background": "Background", "foreground": "Foreground", "orphan": "Orphan"}
 
 
-class Client(Deleting, Guarding):
+class Client(Deleting, Guarding, Workloads):
     """A connection to one cluster.
 
     Where a method takes `namespace`, None means `self.namespace`, the context's. Where it takes an

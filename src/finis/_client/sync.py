@@ -139,6 +139,10 @@ class SyncClient:
     add_finalizer = _blocking(Client.add_finalizer)
     remove_finalizer = _blocking(Client.remove_finalizer)
     event = _blocking(Client.event)
+    logs = _blocking(Client.logs)
+    exec = _blocking(Client.exec)
+    evict = _blocking(Client.evict)
+    scale = _blocking(Client.scale)
 
     if TYPE_CHECKING:  # A ParamSpec would keep only the first overload.
 

@@ -280,6 +280,8 @@ class Api:
                 resource,
                 url_path(resource, obj.namespace, obj.name),
                 what=f"delete {obj}",
+                # For audit logs, which mostly leave the body out.
+                params={"dryRun": "All"} if dry_run else None,
                 body=msgspec.json.encode(options),
                 accept=self._accept(resource),
                 repeatable=True,

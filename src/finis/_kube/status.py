@@ -99,6 +99,11 @@ def explain(fault: Exception, waited: float) -> str:
     return "the connection was lost"
 
 
+def is_budget_refusal(error: ApiError) -> bool:
+    """Whether a PodDisruptionBudget refused an eviction. Not every such 429 gives a cause."""
+    return error.code == 429 and "disruption budget" in error.message
+
+
 def is_too_new(error: ApiError) -> bool:
     """Whether the server has not reached the resourceVersion asked for, as after a restore."""
     return "ResourceVersionTooLarge" in _causes(dict(error.details))

@@ -7,7 +7,6 @@ import copy
 import logging
 import math
 import os
-import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -22,24 +21,21 @@ from yarl import URL
 
 from finis._base.backoff import backoff
 from finis._base.errors import ApiError, Error, Unreachable
-from finis._base.text import printable
-from finis._kube import startup
+from finis._kube import replies, startup
 from finis._kube.auth import Credentials, Identity
 from finis._kube.config import Config
 from finis._kube.pool import Pool, SocksPool, send_once
 from finis._kube.proxy import proxy_for
-from finis._kube.status import explain, failure
+from finis._kube.replies import RETRIES, refusal, retries_after, retry_after
+from finis._kube.status import explain
 from finis._kube.throttle import Throttle
 
 JSON = "application/json"
 
 _log = logging.getLogger("finis")
-_WARNING = re.compile(r'299 \S+ "((?:[^"\\]|\\.)*)"')
 _FAULTS = (aiohttp.ClientError, OSError)
 _NOTHING_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _LASTING = (aiohttp.ClientSSLError, aiohttp.ClientHttpProxyError)
-_RETRIES = 4
-_RETRIES_WHEN_THROTTLED = 10
 
 
 @dataclass(slots=True)
@@ -90,6 +86,7 @@ class Transport:
         self._sessions: list[aiohttp.ClientSession] = []
         self._calls = self._session()
         self._watches = self._session()
+        self._sockets = self._session(replies.upgraded)
 
     def for_lease(self) -> Transport:
         """The same connection with a queue and a pool of its own. It closes with this one."""
@@ -171,7 +168,7 @@ class Transport:
                     error = self._lost(self._calls, method, what, fault, self._timeout)
                     safe = repeatable or isinstance(fault, _NOTHING_SENT)
                     # A server that has never answered is more likely misnamed than restarting.
-                    retries = _RETRIES if self._shared.answered else 1
+                    retries = RETRIES if self._shared.answered else 1
                     if not safe or isinstance(fault, _LASTING):
                         retries = 0
                     asked = 0.0
@@ -181,8 +178,8 @@ class Transport:
                         self._warn(reply, what if sensitive else None)
                     if reply.status < 300:
                         return content
-                    error = _refusal(what, reply, content, sensitive)
-                    retries, asked = _retries(error, reply, repeatable), _retry_after(reply)
+                    error = refusal(what, reply, content, sensitive)
+                    retries, asked = retries_after(error, reply, repeatable), retry_after(reply)
             if isinstance(error, ApiError) and error.code == 401 and not renewed:
                 renewed = True
                 if await self._credentials.renew(identity) is not identity:
@@ -195,7 +192,7 @@ class Transport:
                 # Even if it has started by now, it may not have when it refused.
                 if await self.has_started(what) and time.monotonic() < deadline:
                     continue
-                error, retries = startup.as_outage(error, what), _RETRIES
+                error, retries = startup.as_outage(error, what), RETRIES
             failures += 1
             pause = max(asked, backoff(failures, first=0.1, most=2))
             if failures > retries or time.monotonic() + pause >= deadline:
@@ -231,7 +228,7 @@ class Transport:
             self._warn(reply, None)
             if reply.status == 200:
                 break
-            error, refused = _refusal(what, reply, content, False), identity
+            error, refused = refusal(what, reply, content, False), identity
             if error.code == 401 and not renewed:
                 identity, renewed = await self._credentials.renew(refused), True
                 if identity is not refused:
@@ -256,18 +253,45 @@ class Transport:
                 reply.connection.transport.abort()
             reply.release()
 
+    async def websocket(
+        self, path: str, *, what: str, protocol: str, before_send: Callable[[], None] | None
+    ) -> aiohttp.ClientWebSocketResponse:
+        """Opening one starts a command, so it is tried again only after a 401."""
+        identity, renewed = await self._credentials.current(), False
+        while True:
+            if before_send:
+                before_send()
+            try:
+                async with asyncio.timeout(self._limits.total):
+                    return await self._sockets.ws_connect(
+                        self._url(path, None),
+                        protocols=[protocol],
+                        headers=identity.common,
+                        ssl=identity.tls,
+                        server_hostname=self._server_name,
+                        proxy=None if self._socks else self._proxy,
+                    )
+            except replies.NotUpgraded as refused:
+                stale = identity
+                if refused.reply.status == 401 and not renewed:
+                    identity, renewed = await self._credentials.renew(stale), True
+                if identity is stale:
+                    raise refusal(what, refused.reply, refused.content, False) from None
+            except _FAULTS as fault:
+                raise self._lost(self._sockets, "GET", what, fault, self._timeout) from None
+
     def _may_be_starting(self, error: ApiError, recovered: int) -> bool:
         """Whether a starting server may have refused, given what was known when it was asked."""
         return error.code == 403 and recovered < self._shared.losses
 
-    def _session(self) -> aiohttp.ClientSession:
+    def _session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
         session = aiohttp.ClientSession(
             connector=SocksPool(self._socks) if self._socks else Pool(),
             cookie_jar=aiohttp.DummyCookieJar(),
             # The server's warnings are headers, and there can be many, and long ones.
             max_field_size=1 << 18,
             max_headers=10_000,
-            middlewares=(send_once,),
+            middlewares=(*middlewares, send_once),
         )
         self._sessions.append(session)
         return session
@@ -319,16 +343,14 @@ class Transport:
 
     def _warn(self, reply: aiohttp.ClientResponse, secret: str | None) -> None:
         shared = self._shared
-        for header in reply.headers.getall("Warning", ()):
-            for quoted in _WARNING.findall(header):
-                text = printable(re.sub(r"\\(.)", r"\1", quoted))
-                if secret:
-                    text = f"{secret}: the server's warning is withheld, since it may quote data"
-                if text not in shared.warned:
-                    if len(shared.warned) >= 1000:
-                        shared.warned.clear()
-                    shared.warned.add(text)
-                    shared.on_warning(text)
+        for text in replies.warnings(reply):
+            if secret:
+                text = f"{secret}: the server's warning is withheld, since it may quote data"
+            if text not in shared.warned:
+                if len(shared.warned) >= 1000:
+                    shared.warned.clear()
+                shared.warned.add(text)
+                shared.on_warning(text)
 
     def _lost(
         self,
@@ -355,28 +377,3 @@ def _query(*params: tuple[str, str]) -> str:
 
 def _log_warning(text: str) -> None:
     _log.warning("the server warns: %s", text)
-
-
-def _refusal(what: str, reply: aiohttp.ClientResponse, content: bytes, sensitive: bool) -> ApiError:
-    if 300 <= reply.status < 400:
-        message = "the server redirects elsewhere; put the API server's own URL in the kubeconfig"
-        return ApiError(what, code=reply.status, message=message)
-    error = failure(what, reply.status, content, sensitive=sensitive)
-    if seconds := _retry_after(reply):
-        error.details = {**error.details, "retryAfterSeconds": seconds}
-    return error
-
-
-def _retries(error: ApiError, reply: aiohttp.ClientResponse, repeatable: bool) -> int:
-    # Turned away unread, as by a server that is shutting down. A 500 or a 504 may also carry
-    # Retry-After, but comes of a time-out, after which a write may still land.
-    if error.code == 429 or (error.code == 503 and "Retry-After" in reply.headers):
-        return _RETRIES_WHEN_THROTTLED
-    # A webhook that is down stays down, and each attempt may wait out its whole time limit.
-    passing = error.code in (500, 502, 503, 504) and "webhook" not in error.message
-    return _RETRIES if repeatable and passing else 0
-
-
-def _retry_after(reply: aiohttp.ClientResponse) -> float:
-    seconds = reply.headers.get("Retry-After", "")
-    return float(seconds) if seconds.isdecimal() else 0.0
