@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from finis._base.selectors import Selector
     from finis._client.client import Client
     from finis._client.connect import connect
+    from finis._client.errors import ExecFailed
     from finis._controller.context import Context
     from finis._controller.controller import DONE, Controller, Done, Finalizer, PassOutcome
     from finis._controller.errors import JobFailed, NotOwned
@@ -69,6 +70,7 @@ __all__ = [
     "Diagnosis",
     "Done",
     "Error",
+    "ExecFailed",
     "Finalizer",
     "FinalizerOwner",
     "Forbidden",
@@ -125,6 +127,7 @@ _HOMES = {
     "_base.resource": "Resource Unseen",
     "_base.selectors": "Selector",
     "_client.client": "Client",
+    "_client.errors": "ExecFailed",
     "_client.connect": "connect",
     "_controller.context": "Context",
     "_controller.controller": "DONE Controller Done Finalizer PassOutcome",

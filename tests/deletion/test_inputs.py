@@ -66,7 +66,7 @@ def read(tmp_path, content):
 
 @pytest.mark.parametrize("form", SAME)
 def test_every_form_names_the_same_objects(tmp_path, form):
-    assert [(str(kind), *rest) for kind, *rest, _, _ in read(tmp_path, SAME[form])] == [
+    assert [(str(kind), *rest) for kind, *rest, _, _, _ in read(tmp_path, SAME[form])] == [
         ("ConfigMap (v1)", None, "a"),
         ("Deployment (apps/v1)", "x", "b"),
     ]
@@ -88,6 +88,7 @@ BROKEN = {
     "line 1: this is a kustomization": "apiVersion: kustomize.config.k8s.io/v1\nkind: Component",
     "line 3: it is not valid JSON": json.dumps(A) + "\n\n" + json.dumps(B)[:-3],
     "line 2: the object has no kind": f'[{json.dumps(A)},\n{{"apiVersion": "v1"}}]',
+    "line 4 has a no-break space": YAML_A.replace("name: a", "name:\xa0a"),
     "line 7: metadata is given twice": YAML_A + "metadata: {name: b}",
     "line 1: name is given twice": json.dumps(A).replace('"a"', '"a", "name": "b"'),
     "line 5: `<<` contradicts the name": YAML_A.replace("  name: a", "  name: a\n  <<: {name: z}"),

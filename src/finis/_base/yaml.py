@@ -132,6 +132,13 @@ def refusal(line: int, what: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=what, problem_mark=mark(line))
 
 
+def spacing_hint(data: bytes) -> str:
+    """For the end of an error. Text from a web page can hold spaces that are none to YAML."""
+    at = max(data.find(b":\xc2\xa0"), data.find(b"\n\xc2\xa0"))
+    line = data.count(b"\n", 0, at + 1) + 1
+    return f"; line {line} has a no-break space in place of a plain one" * (at >= 0)
+
+
 def problem(error: yaml.YAMLError) -> str:
     """Where and what, as `line 3: ...`. Unlike `str(error)` it quotes none of the input."""
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:

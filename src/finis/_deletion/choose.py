@@ -99,7 +99,7 @@ async def _from_manifests(
     """The objects of served kinds, each with its mark."""
     refs: dict[Ref, str | None] = {}
     resources = {}
-    for kind, namespace, name, where, mark in choice.manifests:
+    for kind, namespace, name, where, mark, _ in choice.manifests:
         if kind not in resources:
             resources[kind] = await served(api, kind)
             if not resources[kind]:

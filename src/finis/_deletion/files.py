@@ -12,12 +12,13 @@ from finis._base.errors import InputError
 from finis._base.kind import Kind
 from finis._base.selectors import Selector
 from finis._base.text import some_of
-from finis._base.yaml import problem, refusal
+from finis._base.yaml import problem, refusal, spacing_hint
 from finis._deletion.outline import LONGEST, Fields, NoText, outlines
 from finis._deletion.sources import contents, kustomized
 from finis._graph.inventory import KEEP_KEYS, keep_mark
 
 _MOST_OBJECTS = 100_000
+_HOOK = "helm.sh/hook"
 
 
 class Named(NamedTuple):
@@ -28,6 +29,8 @@ class Named(NamedTuple):
     name: str
     where: str
     mark: str | None = None
+    #: On which events Helm runs it, if it is a hook.
+    hook: str = ""
 
 
 def read_manifests(
@@ -45,10 +48,12 @@ def read_manifests(
     return named_in(inputs, selector)
 
 
-def named_in(inputs: Iterable[tuple[str, bytes]], selector: str = "") -> list[Named]:
+def named_in(
+    inputs: Iterable[tuple[str, bytes]], selector: str = "", *, may_be_empty: bool = False
+) -> list[Named]:
     """The objects in texts of UTF-8, each of which comes with what to call it in an error."""
     named: list[Named] = []
-    wanted, keys = Selector(selector), {*KEEP_KEYS, *re.findall(r"[\w./-]+", selector)}
+    wanted, keys = Selector(selector), {_HOOK, *KEEP_KEYS, *re.findall(r"[\w./-]+", selector)}
     seen, empty, labels = 0, True, []
     for label, data in inputs:
         labels.append(label)
@@ -61,11 +66,11 @@ def named_in(inputs: Iterable[tuple[str, bytes]], selector: str = "") -> list[Na
                     if found and wanted.matches(found[1]):
                         named.append(found[0])
         except yaml.YAMLError as error:
-            raise InputError(f"{label}, {problem(error)}") from None
+            raise InputError(f"{label}, {problem(error)}{spacing_hint(data)}") from None
         except RecursionError:
             raise InputError(f"{label} is nested too deeply to be a manifest") from None
         del data  # Before the next is read.
-    if empty:
+    if empty and not may_be_empty:
         # As when the command that should have filled a pipe has failed.
         raise InputError(f"there is no manifest in {some_of(labels, 3)}")
     return named
@@ -112,8 +117,8 @@ def _objects(
     if not re.fullmatch("[a-z0-9-]{0,63}", namespace):
         raise refusal(line, f"{namespace!r} cannot be the name of a namespace")
     labels, annotations = _texts(metadata.get("labels")), _texts(metadata.get("annotations"))
-    mark = keep_mark(labels, annotations)
-    yield Named(kind, namespace or None, name, f"{label}, line {line}", mark), labels
+    mark, hook = keep_mark(labels, annotations), annotations.get(_HOOK, "")
+    yield Named(kind, namespace or None, name, f"{label}, line {line}", mark, hook), labels
 
 
 def _texts(fields: Any) -> dict[str, str]:

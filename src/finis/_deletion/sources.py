@@ -27,7 +27,10 @@ def contents(sources: Iterable[str], recursive: bool) -> Iterator[tuple[str, byt
         if not source:
             raise InputError("-f is empty; give a file, a folder, or - for standard input")
         if source == "-":
-            yield "standard input", _read(sys.stdin.buffer, "standard input") if sys.stdin else b""
+            yield (
+                "standard input",
+                read_text(sys.stdin.buffer, "standard input") if sys.stdin else b"",
+            )
         elif re.match("https?://", source):
             yield _download(source)
         else:
@@ -45,7 +48,7 @@ def kustomized(folder: str) -> tuple[str, bytes]:
         [*tool, "--", folder], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
     ) as process:
         assert process.stdout
-        data = _read(process.stdout, label)
+        data = read_text(process.stdout, label)
     if process.returncode:
         raise InputError(f"{tool[0]} cannot build the kustomization {folder}; see its own messages")
     return label, data
@@ -64,7 +67,7 @@ def _on_disk(source: str, recursive: bool) -> Iterator[tuple[str, bytes]]:
                 with path.open("rb") as file:
                     if os.fstat(file.fileno()).st_size > _MOST_BYTES:
                         raise _too_large(str(path))
-                    yield str(path), _read(file, str(path))
+                    yield str(path), read_text(file, str(path))
     except OSError as error:
         raise InputError(f"cannot read {error.filename or source}: {error.strerror}") from None
 
@@ -102,7 +105,7 @@ def _download(url: str) -> tuple[str, bytes]:
             login = base64.b64encode(f"{parts.user}:{parts.password or ''}".encode()).decode()
             request.add_unredirected_header("Authorization", f"Basic {login}")
         with urllib.request.urlopen(request, timeout=30) as reply:
-            data = _read(reply, label)
+            data = read_text(reply, label)
             if not reply.length:
                 return label, data
             why = "the connection was lost"
@@ -117,7 +120,7 @@ def _download(url: str) -> tuple[str, bytes]:
     raise InputError(f"cannot download {label}: {why}")
 
 
-def _read(file: IO[bytes], label: str) -> bytes:
+def read_text(file: IO[bytes], label: str) -> bytes:
     text = io.BytesIO()
     for piece in utf8_pieces(iter(partial(file.read, 1 << 20), b"")):
         text.write(piece)

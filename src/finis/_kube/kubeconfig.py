@@ -137,7 +137,7 @@ def read_documents(path: Path, what: str) -> list[Any]:
     except OSError as error:
         why = str(error.strerror)
     except YAMLError as error:
-        why = yaml.problem(error)
+        why = yaml.problem(error) + yaml.spacing_hint(data)
     except RecursionError:
         why = "it is nested too deeply"
     except (ValueError, LookupError, AttributeError):  # What PyYAML's constructors let through.

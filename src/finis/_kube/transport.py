@@ -280,6 +280,22 @@ class Transport:
             except _FAULTS as fault:
                 raise self._lost(self._sockets, "GET", what, fault, self._timeout) from None
 
+    async def forward(
+        self, method: str, path: str, headers: Mapping[str, str], body: bytes
+    ) -> aiohttp.ClientResponse:
+        """Send another program's request as our own. Its retries and time limits are its affair."""
+        what, url = f"{method} {path}", self._url(path, None)
+        identity = await self._credentials.current()
+        own = identity.headers(headers.get("Accept", "*/*"), headers.get("Content-Type"))
+        limits = aiohttp.ClientTimeout(sock_connect=self._limits.sock_connect)
+        try:
+            async with asyncio.timeout(self._limits.total):
+                return await self._send(
+                    self._watches, method, url, identity, own, body or None, limits, what
+                )
+        except _FAULTS as fault:
+            raise self._lost(self._watches, method, what, fault, self._timeout) from None
+
     def _may_be_starting(self, error: ApiError, recovered: int) -> bool:
         """Whether a starting server may have refused, given what was known when it was asked."""
         return error.code == 403 and recovered < self._shared.losses

@@ -5,6 +5,7 @@ HELP_FLAGS = ("-h", "--help")
 _SECTIONS = {
     "Deleting": {
         "delete": "Delete objects in a safe order, and wait until they are gone",
+        "uninstall": "Uninstall a Helm release, and let its cleanups finish first",
         "why": "Say what keeps an object from being deleted, and how to fix it",
         "stuck": "List the deletions that are stuck, grouped by root cause",
         "sweep": "Remove stale finalizers, with a plan and a journal",

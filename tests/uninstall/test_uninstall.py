@@ -1,0 +1,180 @@
+"""`finis uninstall`, with the real helm."""
+
+import os
+import re
+import shlex
+
+import aiohttp
+import pytest
+
+import finis.sync
+from finis._uninstall.helm import Helm
+from finis._uninstall.relay import Relay
+from finis.kinds import Deployment
+from tests.support import ROOT
+from tests.support.helm import helm_binary
+from tests.uninstall.chart import POD, Release, body, names, workload
+
+KEEP = {"annotations": {"helm.sh/resource-policy": "keep"}}
+STORAGE = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+HOOK = body("v1", "Pod", "backup", {"annotations": {"helm.sh/hook": "pre-delete"}}, spec=POD)
+JSON = ("--yes", "-o", "json")
+both_helms = pytest.mark.parametrize("shop", [3, 4], indirect=True)
+
+
+@pytest.fixture
+def shop(request, control_plane, namespace, tmp_path, capsys, monkeypatch):
+    helm = helm_binary(getattr(request, "param", 3))
+    monkeypatch.setenv("PATH", f"{helm.parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    (tmp_path / "chart").mkdir()
+    return Release(control_plane, namespace, helm, tmp_path / "chart", capsys)
+
+
+@both_helms
+def test_cleanups_finish_first_and_what_stays_is_listed(shop, monkeypatch):
+    claim = body("v1", "PersistentVolumeClaim", "files", KEEP, spec=STORAGE)
+    marked, taken = body("v1", "ConfigMap", "marked"), body("v1", "ConfigMap", "taken")
+    templates = [{"metadata": {"name": "data"}, "spec": STORAGE}]
+    database = workload("StatefulSet", "db", volumeClaimTemplates=templates)
+    shop.install(shop.crate("own"), claim, marked, taken, database)
+    shop.add(body("v1", "PersistentVolumeClaim", "data-db-0", spec=STORAGE))
+    shop.plane.request("PATCH", shop.path(marked), {"metadata": KEEP})
+    other = {"annotations": {"meta.helm.sh/release-name": "other"}}
+    shop.plane.request("PATCH", shop.path(taken), {"metadata": other})
+    left = [
+        "ConfigMap/marked",
+        "ConfigMap/taken",
+        f"CustomResourceDefinition/crates.{shop.group}",
+        "PersistentVolumeClaim/data-db-0",
+        "PersistentVolumeClaim/files",
+    ]
+    monkeypatch.setenv("HELM_KUBECONTEXT", "another-cluster")
+    plan = shop.uninstall("--dry-run", "-o", "json")
+    assert (names(plan["ahead"]), names(plan["left"])) == (["Crate/own"], left)
+    with shop.running(shop.clean_up):
+        report = shop.uninstall(*JSON)
+    assert (shop.cleaned, report["uninstalled"], names(report["left"])) == (["own"], True, left)
+    assert {"Crate/own", "Deployment/manager", "StatefulSet/db"} < set(names(report["deleted"]))
+    assert shop.is_intact(claim, marked, taken)
+    assert not any(map(shop.now, shop.operator))
+    assert not shop.is_recorded()
+
+
+def test_nothing_changes_without_consent_a_choice_a_release_or_helm(shop, monkeypatch):
+    shop.uninstall("--yes", code=1)
+    assert "there is no Helm release shop" in shop.said
+    shop.install()
+    shop.uninstall(code=2)
+    assert "--yes gives consent" in shop.said
+    theirs = shop.add(shop.crate("theirs"))
+    shop.uninstall("--yes", code=2)
+    assert f"Crate {shop.namespace}/theirs" in shop.said
+    shop.uninstall("--yes", "--objects=delete", "--refuse=outside", code=2)
+    assert "--refuse rules out outside" in shop.said
+    monkeypatch.setenv("PATH", str(shop.folder))
+    shop.uninstall("--yes", code=1)
+    assert "no `helm` on PATH" in shop.said
+    assert shop.is_intact(theirs, *shop.operator)
+
+
+def test_a_protected_object_is_refused(shop):
+    if int(shop.plane.request("GET", "/version")["minor"].rstrip("+")) < 30:
+        pytest.skip("protection needs Kubernetes 1.30")
+    shop.install(own := shop.crate("own"))
+    with finis.sync.connect(shop.plane.kubeconfig, namespace=shop.namespace) as kube:
+        manager = kube.get(Deployment, "manager")
+        kube.protect(manager, reason="in use", install=True)
+        try:
+            shop.uninstall("--yes", code=2)
+        finally:
+            kube.unprotect(uninstall=True)
+    assert "finis unprotect" in shop.said
+    assert shop.is_intact(own, *shop.operator)
+
+
+def test_the_examples_delete_outside_objects_and_go_on_after_a_time_out(shop):
+    page = (ROOT / "docs/uninstall.md").read_text()
+    look, go = (shlex.split(line) for line in re.findall("uninstall buckets -n storage (.*)", page))
+    shop.install(crd_in="templates")
+    shop.add(shop.crate("theirs"))
+    assert f"Crate {shop.namespace}/theirs" in shop.uninstall(*look)
+    report = shop.uninstall(*go, "--timeout=1s", "-o", "json", code=3)
+    assert names(entry["object"] for entry in report["remaining"]) == ["Crate/theirs"]
+    assert shop.is_intact(shop.crd, *shop.operator)
+    with shop.running(shop.clean_up):
+        assert "Release shop is uninstalled" in shop.uninstall(*go)
+    assert (shop.cleaned, shop.now(shop.crd)) == (["theirs"], None)
+
+
+def test_objects_that_are_kept_keep_their_crd(shop):
+    shop.install(crd_in="templates")
+    theirs = shop.add(shop.crate("theirs"))
+    report = shop.uninstall("--objects=keep", *JSON)
+    assert names(report["left"]) == [
+        "Crate/theirs",
+        f"CustomResourceDefinition/crates.{shop.group}",
+    ]
+    assert shop.is_intact(theirs, shop.crd)
+    assert shop.now(theirs)["metadata"]["finalizers"] == [shop.finalizer]
+
+
+def test_finalizers_are_released_also_after_an_interruption(shop, monkeypatch):
+    shop.install()
+    theirs, uninstall = shop.add(shop.crate("theirs")), Helm.uninstall
+
+    async def interrupted(self, timeout):
+        await uninstall(self, timeout)
+        raise finis.Unreachable("cut off")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Helm, "uninstall", interrupted)
+        shop.uninstall("--objects=release", "--yes", code=1)
+    assert not any(map(shop.now, shop.operator))
+    shop.uninstall("--yes", code=2)
+    report = shop.uninstall("--objects=release", *JSON)
+    assert names(report["released"]) == ["Crate/theirs"]
+    assert shop.is_intact(theirs)
+    assert "finalizers" not in shop.now(theirs)["metadata"]
+    with open(report["journal"]) as journal:  # noqa: PTH123
+        assert shop.finalizer in journal.read()
+    assert not shop.is_recorded()
+
+
+@both_helms
+def test_nothing_goes_ahead_of_a_pre_delete_hook(shop):
+    own, theirs, intact = shop.crate("own"), shop.crate("theirs"), []
+    shop.install(own, HOOK)
+    shop.add(theirs)
+
+    def hook_ends(phase):
+        if (pod := shop.now(HOOK)) and pod["status"]["phase"] == "Pending":
+            intact.append(shop.is_intact(own, theirs, *shop.operator))
+            shop.plane.request("PATCH", f"{shop.path(HOOK)}/status", {"status": {"phase": phase}})
+
+    with shop.running(shop.clean_up, lambda: hook_ends("Failed")):
+        shop.uninstall("--objects=delete", "--yes", code=1)
+    assert "helm uninstall failed" in shop.said
+    assert shop.is_intact(own, theirs, *shop.operator)
+    with shop.running(shop.clean_up, lambda: hook_ends("Succeeded")):
+        report = shop.uninstall("--objects=delete", *JSON)
+    assert (set(intact), sorted(shop.cleaned)) == ({True}, ["own", "theirs"])
+    assert "Pod/backup" in names(report["left"])
+    assert not any(map(shop.now, shop.operator))
+
+
+def test_before_hooks_and_a_hook_that_never_ends(shop):
+    shop.install(shop.crate("own"), HOOK)
+    shop.uninstall("--yes", "--timeout=1s", code=3)
+    assert shop.is_intact(shop.crate("own"))
+    shop.uninstall("--yes", "--timeout=1s", "--before-hooks", code=3)
+    assert not shop.is_intact(shop.crate("own"))
+    assert shop.is_intact(*shop.operator)
+
+
+async def test_the_relay_serves_only_its_secret_path(kube):
+    async with Relay(kube._api.transport).serving() as url, aiohttp.ClientSession() as http:
+        base = url.rpartition("/")[0]
+        for prefix, status in ((url, 200), (base, 401), (f"{base}/{'0' * 32}", 401)):
+            async with http.get(f"{prefix}/api/v1/namespaces/{kube.namespace}") as reply:
+                assert reply.status == status
