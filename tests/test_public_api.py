@@ -15,7 +15,7 @@ EXPORTS = {
         Crd DONE DeletePlan Diagnosis Done Error ExecFailed Finalizer FinalizerOwner Forbidden
         Impact InputError Invalid InvalidSpec JobFailed Key Kind Loop LoopContext
         NamespaceTerminating NotFound NotOwned NotServed Object OwnerReference PassOutcome
-        Protection ProtectionChange Ref Refused Remedy Resource Said Selector Stuck Unauthorized
+        Protection ProtectionChange Ref Refused Remedy Resource Said Selector Stuck TaskContext Unauthorized
         Unreachable Unseen Wait Watch connect is_builtin_finalizer known_finalizer optional run
         serve
     """,
@@ -46,6 +46,16 @@ NAMES = {
     "PINS_ANNOTATION": "pins.finis.dev/",
     "HOLDS_ANNOTATION": "holds.finis.dev/",
     "JOBS_ANNOTATION": "jobs.finis.dev/",
+    "PAUSE_ANNOTATION": "finis.dev/paused",
+    "SPEC_ANNOTATION": "spec.finis.dev/",
+    "KINDS_ANNOTATION": "kinds.finis.dev/",
+    "INSTALLATION_ANNOTATION": "installation.finis.dev/",
+    "HELD_ANNOTATION": "held.finis.dev/",
+    "ONCE_FINALIZER": "once.finis.dev/",
+    "CLEANUP_ANNOTATION": "finis.dev/cleanup",
+    "RECORDS_LABEL": "finis.dev/records-of",
+    "RECORD_ANNOTATION": "finis.dev/record",
+    "ACCEPT_ANNOTATION": "accept.finis.dev/",
     "REASON_ANNOTATION": "reason.finis.dev/",
     "REASON_CONDITION": "finis.dev/",
     "CHILDREN_FINALIZER": "children.finis.dev/",

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from finis._controller.context import Context
     from finis._controller.controller import DONE, Controller, Done, Finalizer, PassOutcome
     from finis._controller.errors import JobFailed, NotOwned
+    from finis._controller.tasks import TaskContext
     from finis._deletion.errors import Stuck
     from finis._deletion.result import DeletePlan
     from finis._deletion.rules.cost import Impact
@@ -99,6 +100,7 @@ __all__ = [
     "Said",
     "Selector",
     "Stuck",
+    "TaskContext",
     "Unauthorized",
     "Unreachable",
     "Unseen",
@@ -134,6 +136,7 @@ _HOMES = {
     "_run.program": "run",
     "_run.serve": "serve",
     "_controller.errors": "JobFailed NotOwned",
+    "_controller.tasks": "TaskContext",
     "_deletion.errors": "Stuck",
     "_deletion.result": "DeletePlan",
     "_deletion.rules.cost": "Impact",

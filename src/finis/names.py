@@ -11,10 +11,20 @@ OWNER_LABEL = f"{PREFIX}/owner-uid"
 # Label on a Job that `ctx.job` started: the name that the handler gave it.
 JOB_LABEL = f"{PREFIX}/job"
 
+# Annotation on a Job that a cleanup started, and not a reconcile.
+CLEANUP_ANNOTATION = f"{PREFIX}/cleanup"
+
 # Annotation on a child: a digest of the manifest last applied.
 DIGEST_ANNOTATION = f"{PREFIX}/digest"
 # Annotation on a child that can have no owner reference: its object, as `namespace/name`.
 OWNER_ANNOTATION = f"{PREFIX}/owner"
+
+# Label on a ControllerRevision that has what a controller remembers of one object: the controller's
+# name. The annotation has that record, as JSON: {"object", "sections"}.
+RECORDS_LABEL = f"{PREFIX}/records-of"
+RECORD_ANNOTATION = f"{PREFIX}/record"
+# Annotation with which a person accepts the pins of the object whose UID it ends in.
+ACCEPT_ANNOTATION = f"accept.{PREFIX}/"
 
 # The rest end in the controller's name, since several controllers may share an object.
 
@@ -24,6 +34,14 @@ PINS_ANNOTATION = f"pins.{PREFIX}/"
 HOLDS_ANNOTATION = f"holds.{PREFIX}/"
 # Annotation: {"uid", "values"} as JSON, how the latest Job of each `ctx.job` name ended.
 JOBS_ANNOTATION = f"jobs.{PREFIX}/"
+# Annotation: {"uid", "values"} as JSON, the spec that `ctx.last_spec` gives.
+SPEC_ANNOTATION = f"spec.{PREFIX}/"
+# Annotation: the kinds of its children that the garbage collector alone would not remove.
+KINDS_ANNOTATION = f"kinds.{PREFIX}/"
+# Annotation: the `when` and the Lease of the installation that added the finalizers, as JSON.
+INSTALLATION_ANNOTATION = f"installation.{PREFIX}/"
+# Annotation on a held object: the kinds of its holders, as JSON.
+HELD_ANNOTATION = f"held.{PREFIX}/"
 # Annotation: {"reason", "message"} as JSON, why the last pass stopped short. It is used where the
 # kind's status keeps no conditions.
 REASON_ANNOTATION = f"reason.{PREFIX}/"

@@ -130,16 +130,24 @@ class Rig:
         await until(caught_up, "the controller to settle")
 
     def sent(self, **match):
-        """The controller's requests so far, but for watches, discovery and Events."""
+        """The controller's requests so far, but for watches, discovery, Events and the record."""
         return [
             request
             for request in self.proxy.requests(**match)
-            if request.verb not in ("watch", "discovery") and request.resource != "events"
+            if request.verb not in ("watch", "discovery")
+            and request.resource != "events"
+            and not is_record(request)
         ]
 
     def _is_idle(self):
         runners = self._runner.runtime.runners.values()
         return not any(runner.passes or len(runner.queue) for runner in runners)
+
+
+def is_record(request):
+    """Whether it is about the record of young objects, or reads the records at the start."""
+    young = b"finis-test-" in request.body or (request.name or "").startswith("finis-test-")
+    return young or (request.verb, request.resource) == ("list", "controllerrevisions")
 
 
 def _states(objects):
@@ -148,3 +156,8 @@ def _states(objects):
 
 def engine_of(rig):
     return rig._runner.loop.handle.__self__
+
+
+def overtake(rig, obj):
+    """The event of a DELETE that overtook the finalizer, which cannot be had on demand."""
+    rig._runner.ledger.saw(finis.Change("DELETED", obj, obj))

@@ -73,19 +73,15 @@ async def test_defaults_and_other_spellings_cause_no_writes(rig):
     assert not rig.sent()
 
 
-async def test_the_handler_runs_again_to_see_the_child_that_it_asked_for(rig):
-    def reconcile(obj, ctx):
-        child = ctx.child(config_map("child"))
-        if child is None:
-            raise finis.Wait("not there yet", seconds=600)
-        ctx.status["child"] = child.uid
+async def test_a_new_child_is_returned_as_it_was_made_and_costs_no_second_run(rig):
+    seen = []
 
-    async with rig.running(controller(reconcile)):
-        widget = await rig.when(await rig.make(), lambda o: "child" in o.status)
-    assert widget.status == {
-        "child": (await rig.kube.get(ConfigMap, "child")).uid,
-        "observedGeneration": 1,
-    }
+    async with rig.running(
+        controller(lambda obj, ctx: seen.append(ctx.child(config_map("a")).uid))
+    ):
+        await rig.when(await rig.make(), lambda o: o.status)
+        await rig.settled()
+    assert seen == [(await rig.kube.get(ConfigMap, "a")).uid]
 
 
 async def test_once_keeps_a_generated_password(rig):
@@ -163,11 +159,11 @@ async def test_a_terminating_namespace_is_raised_from_the_call(rig, control_plan
     await rig.kube.remove_finalizer(anchor, "example.com/anchor")
 
 
-async def test_adopt_claims_a_namesake_with_its_fields(rig):
+async def test_adopt_claims_a_namesake_and_keeps_the_fields_that_we_never_wrote(rig):
     async def reconcile(obj, ctx):
         ctx.child(config_map("child", **obj.spec), adopt=lambda it: "claim" in it.labels)
 
-    made_by_hand = config_map("child", a="1", b="2", stale="3")
+    made_by_hand = config_map("child", a="1", b="old", key="the only copy")
     made_by_hand["metadata"]["finalizers"] = ["example.com/theirs"]
     child = await rig.kube.create(made_by_hand)
     async with rig.running(controller(reconcile)):
@@ -176,9 +172,9 @@ async def test_adopt_claims_a_namesake_with_its_fields(rig):
             {**config_map("child"), "metadata": {"name": "child", "labels": {"claim": "yes"}}},
             field_manager="someone",
         )
-        await rig.when(child, lambda o: o.controller and o["data"] == {"a": "1", "b": "2"})
+        await rig.when(child, lambda o: o.controller and o["data"]["b"] == "2")
         await rig.kube.patch(widget, {"spec": {"b": None}})
-        child = await rig.when(child, lambda o: o["data"] == {"a": "1"})
+        child = await rig.when(child, lambda o: o["data"] == {"a": "1", "key": "the only copy"})
     assert child.finalizers == ("example.com/theirs",) and child.labels["claim"] == "yes"
 
 

@@ -3,6 +3,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 import finis
+from finis._controller.rules.conditions import reason_of
 from finis.kinds import ConfigMap, CustomResourceDefinition, Event
 from tests.controller.rig import API, FINALIZER, Plain, config_map, controller, done
 from tests.support import crd_name, drop_version, install_crd, rule, unique, until, user_with_role
@@ -98,7 +99,9 @@ async def test_a_reason_shows_and_goes_on_any_kind(rig, kind):
         (event,) = await until(lambda: rig.kube.list(Event, field_selector="type=Warning"))
         assert (event["reason"], event["involvedObject"]["uid"]) == ("Blocked", obj.uid)
         await rig.kube.patch(obj, {"metadata": {"labels": {"fixed": ""}}})
-        await rig.when(obj, lambda o: "fixed" in o.labels and not o.status and not o.annotations)
+        await rig.when(
+            obj, lambda o: "fixed" in o.labels and not (o.status or reason_of(o, "test"))
+        )
 
 
 async def test_a_reason_is_not_fought_over(rig):
@@ -182,6 +185,7 @@ async def test_a_role_in_one_namespace_is_enough(rig, control_plane):
         rig.namespace,
         rule("get list watch patch", "widgets widgets/status", API.split("/")[0]),
         rule("get list watch create patch delete", "configmaps"),
+        rule("get create update", "secrets"),
     )
     async with rig.running(controller(reconcile, cleanup), kubeconfig=kubeconfig):
         widget = await rig.when(await rig.make(), lambda o: o.status.get("phase"))

@@ -70,7 +70,8 @@ async def test_objects_children_and_fields_are_taken_over(
             await rig.when(obj, lambda o: o.finalizers == ("example.com/share",))
             for name in (obj.name, f"{obj.name}-loose"):
                 child = await rig.kube.get(ConfigMap, name)
-                child = await rig.when(child, lambda o: o["data"] == {"size": "1"})
+                child = await rig.when(child, lambda o: "finis.dev/digest" in o.annotations)
+                assert child["data"] == {"size": "1", "old": "field"}
                 assert (child.uid, child.controller.uid) == (before[name], obj.uid)
         assert {path.name for path in root.iterdir()} == {obj.uid for obj in living}
         for obj in living:

@@ -7,12 +7,11 @@ from contextlib import suppress
 import pytest
 
 import finis
-from finis._base.objects import Change
 from finis._kube.watch import Listed
 from finis._loop.threads import Executor
 from finis.kinds import ClusterRole, ConfigMap, Job, Secret
 from finis.names import CONTROLLER_LABEL, HOLD_FINALIZER, OWNER_ANNOTATION
-from tests.controller.rig import FINALIZER, Widget, config_map, controller, engine_of
+from tests.controller.rig import FINALIZER, Widget, config_map, controller, engine_of, overtake
 from tests.controller.test_jobs import backing_up, end, job, migrating, next_pod
 from tests.support import until
 
@@ -34,18 +33,24 @@ class Gate:
 
 async def test_a_stranger_that_comes_while_the_handler_runs_is_not_adopted(rig):
     gate = Gate()
+    gate.open.set()
 
     async def reconcile(obj, ctx):
         ctx.child(config_map("child", whose="ours"))
         await gate.passed()
 
     async with rig.running(controller(reconcile)):
-        widget = await rig.make()
+        widget = await rig.when(await rig.make(), lambda o: o.status)
+        await rig.settled()
+        gate.shut()
+        await rig.poke(widget)
         await until(gate.reached.is_set)
+        await rig.kube.delete(ConfigMap, "child")
         restored = config_map("child", whose="theirs")
         restored["metadata"]["labels"] = {CONTROLLER_LABEL: "test"}
         stranger = await rig.kube.create(restored)
-        await until(lambda: engine_of(rig).children(ConfigMap).list())
+        cache = engine_of(rig).state.children(ConfigMap)
+        await until(lambda: [child.uid for child in cache.list()] == [stranger.uid])
         gate.open.set()
         await rig.says(widget, "NotOwned")
     assert (await rig.kube.refresh(stranger)).resource_version == stranger.resource_version
@@ -62,7 +67,7 @@ async def test_a_child_seen_under_two_versions_is_not_pruned(rig):
 
     async with rig.running(controller(reconcile, owns=[old, new])):
         widget = await rig.make()
-        await until(lambda: engine_of(rig).children(old).list() or rig.sent(verb="delete"))
+        await until(lambda: engine_of(rig).state.children(old).list() or rig.sent(verb="delete"))
         await rig.poke(widget)
         await rig.when(widget, lambda o: o.status.get("poke"))
     assert not rig.sent(verb="delete")
@@ -221,11 +226,10 @@ async def test_a_namesake_waits_until_the_watch_has_shown_how_its_predecessor_we
             await rig.kube.delete(await rig.kube.remove_finalizer(old, FINALIZER))
             new = await rig.make()
             # As after a lost reply.
-            await engine_of(rig).reread(old)
+            await engine_of(rig).state.reread(old)
             rig._runner.enqueue(finis.Key(Widget, old.namespace, old.name))
             await rig.idle()
-            # The event of a DELETE that overtook the finalizer, which cannot be had on demand.
-            engine_of(rig)._own_changed(Change("DELETED", old, old))
+            overtake(rig, old)
         await until(lambda: ("make", new.uid) in order)
     assert order[:2] == [("remove", old.uid), ("make", new.uid)]
 
@@ -245,7 +249,7 @@ async def test_an_overtaken_object_is_cleaned_up_on_the_way_out_though_its_pass_
         async with rig.running(controller(reconcile, cleanup), lease="lock"):
             widget = await rig.held(await rig.make())
             await until(lambda: status_write.hits)
-            engine_of(rig)._own_changed(Change("DELETED", widget, widget))
+            overtake(rig, widget)
             assert not removed
     assert removed == [widget.uid]
 
@@ -277,7 +281,7 @@ async def test_a_cleanup_on_the_way_out_waits_for_the_thread_of_the_pass_before(
     async with asyncio.TaskGroup() as tasks, rig.running(operator, lease="lock"):
         widget = await rig.held(await rig.make())
         await until(lambda: order)
-        engine_of(rig)._own_changed(Change("DELETED", widget, widget))
+        overtake(rig, widget)
         tasks.create_task(finish_once_cancelled(*rig._runner.passes.values()))
     assert order == ["make", "made", "remove"]
 
@@ -297,9 +301,10 @@ async def test_cleanups_on_the_way_out_are_tried_again_and_keep_to_the_workers(r
     async with rig.running(controller(None, cleanup), lease="lock", workers=1):
         widgets = [await rig.held(await rig.make(name)) for name in "abc"]
         await rig.settled()
-        # Told without a wake, as when the events come in just ahead of the signal.
+        # What can be recorded is left to the next process.
+        rig.proxy.fail(403, times=None, verb="write", resource="secrets")
         for widget in widgets:
-            engine_of(rig)._own_changed(Change("DELETED", widget, widget))
+            overtake(rig, widget)
     assert order[::2] == order[1::2]
     assert sorted(order[::2]) == list("aabbcc")
 
@@ -318,7 +323,7 @@ async def test_a_watch_that_is_behind_another_on_a_kind_does_not_read_as_empty(r
         await rig.settled()
         seen.clear()
         # The watch of children has found the kind served again, and this one has yet to.
-        engine_of(rig).everything(ConfigMap)._informers[0]._take(None, Listed([], ""))
+        engine_of(rig).state.everything(ConfigMap)._informers[0]._take(None, Listed([], ""))
         await until(lambda: seen)
     assert set(seen) == {(True, 1)}
 
@@ -339,7 +344,7 @@ async def test_a_holder_that_goes_during_its_pass_leaves_no_hold(rig):
         await rig.kube.remove_finalizer(key, HOLD_FINALIZER + "test")
         await until(gate.reached.is_set)
         await rig.kube.delete(await rig.kube.remove_finalizer(widget, FINALIZER))
-        await until(lambda: not engine_of(rig).ctx.cache(Widget).list())
+        await until(lambda: not engine_of(rig).state.ctx.cache(Widget).list())
         gate.open.set()
         await rig.settled()
     assert not (await rig.kube.refresh(key)).finalizers
@@ -428,7 +433,7 @@ async def test_an_object_that_goes_during_a_blocked_pass_is_forgotten(rig):
         await rig.poke(widget)
         await reached.wait()
         await rig.kube.delete(widget)
-        await until(lambda: engine.watched(widget) is None)
+        await until(lambda: engine.state.watched(finis.Key.of(widget)) is None)
         go_on.set()
         await rig.settled()
-    assert engine.blocked == {}
+    assert engine.state.notes == {}

@@ -5,7 +5,7 @@ import json
 import finis
 from finis.kinds import ConfigMap, CustomResourceDefinition, Secret
 from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
-from tests.controller.rig import API, FINALIZER, config_map, controller, engine_of
+from tests.controller.rig import API, FINALIZER, config_map, controller, engine_of, is_record
 from tests.support import crd_name, drop_version, install_crd, unique, until
 
 HELD = (HOLD_FINALIZER + "test",)
@@ -119,7 +119,7 @@ async def test_a_hold_ends_with_its_last_holder_and_never_fetches_the_secret(rig
         await rig.kube.patch(second, {"spec": {"secret": "new"}})
         await rig.gone(key)
         await rig.says(late, "Waiting")
-    requests = rig.proxy.requests(resource="secrets")
+    requests = [r for r in rig.proxy.requests(resource="secrets") if not is_record(r)]
     assert all("PartialObjectMetadata" in request.headers["Accept"] for request in requests)
 
 
@@ -146,7 +146,7 @@ async def test_a_hold_outlasts_a_cache_that_has_missed_its_holder(rig):
             theirs = {name: record.replace(first.uid, second.uid)}
             await rig.kube.patch(second, {"metadata": {"annotations": theirs}})
             rig.proxy.forget()
-            engine_of(rig).holds.note(first, gone=True)
+            engine_of(rig).holds.forget(first.uid, {})
             await until(lambda: rig.sent(verb="list", resource="widgets"))
             await rig.idle()
     assert not rig.sent(verb="write", resource="secrets")

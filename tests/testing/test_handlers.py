@@ -125,8 +125,6 @@ def test_states_are_results_and_faults_are_raised():
         run_reconcile(controller(lambda disk, ctx: 1 / 0), DISK)
     with pytest.raises(finis.Error, match=r"only finis\.DONE lets go"):
         run_cleanup(controller(cleanup=lambda disk, ctx: None), DISK)
-    with pytest.raises(finis.Error, match="change each time"):
-        run_reconcile(controller(lambda disk, ctx: ctx.pin(secrets.token_hex(), 1)), DISK)
 
 
 def test_a_client_is_the_tests_to_give():

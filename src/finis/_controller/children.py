@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
-
-from finis._base.errors import NotFound
+from finis._base.errors import ApiError, NotFound
 from finis._base.groups import is_custom
 from finis._base.objects import Change, Object
 from finis._controller.rules.children import (
@@ -17,10 +14,10 @@ from finis._controller.rules.children import (
     desired,
     ownership,
 )
-from finis._controller.rules.takeover import take_over_fields
+from finis._controller.staged import Place
 from finis._kube.api import Api, Patch
-from finis._kube.finalizers import edit, require_uid, require_version
-from finis.names import DIGEST_ANNOTATION, OWNER_ANNOTATION
+from finis._kube.finalizers import edit, remove_finalizers
+from finis.names import ONCE_FINALIZER, OWNER_ANNOTATION
 
 
 class ChildWriter:
@@ -35,40 +32,57 @@ class ChildWriter:
         if change.type == "DELETED":
             self._verified.pop(change.object.uid, None)
 
-    async def create(self, child: Child, parent: Object) -> None:
-        """Raises `Conflict` if the name is taken."""
+    async def create(self, child: Child, parent: Object, like: Object | None = None) -> Object:
+        """Raises `Conflict` if the name is taken. `like` has the once-only fields to keep."""
         # An apply, because a child made by `create` never loses a field to a later apply. With a
         # resourceVersion that nothing has, because even an unforced apply would put our owner
         # reference on a stranger's object.
-        manifest = desired(child, parent, self._controller, None)
-        await self._apply(child, manifest, {"resourceVersion": "1"})
+        manifest = desired(child, parent, self._controller, like)
+        return await self._apply(child, manifest, {"resourceVersion": "1"})
+
+    async def try_create(self, place: Place, manifest: Manifest) -> ApiError | None:
+        """What the server would answer. It admits and validates before it looks at the name."""
+        resource = await self._api.resource(place.kind)
+        try:
+            await self._api.create(resource, place.namespace, manifest, dry_run=True)
+        except ApiError as error:
+            if error.code not in (400, 403, 409, 422):
+                raise
+            return error
+        return None
 
     async def repair(self, child: Child, parent: Object, existing: Object, whose: Standing) -> bool:
-        """Make a child that is ours or claimed match. Returns whether it was adopted."""
+        """Make a child that is ours or claimed match. Returns whether it wrote."""
         if existing.deleting or whose is Standing.ORPHANED:
             return False
         if child.once is True:
-            await self._mark(child, parent, existing)
-        elif not self._matches(
-            existing, manifest := desired(child, parent, self._controller, existing)
-        ):
-            if existing.annotations.get(DIGEST_ANNOTATION) is None or whose is Standing.UNOWNED:
-                existing = await self._take_over(existing, parent)
-            guard = {"uid": existing.uid, "resourceVersion": existing.resource_version}
-            await self._apply(child, manifest, guard)
-        return whose is Standing.UNOWNED
+            return await self._mark(child, parent, existing)
+        manifest = desired(child, parent, self._controller, existing)
+        if self._matches(existing, manifest):
+            return False
+        guard = {"uid": existing.uid, "resourceVersion": existing.resource_version}
+        await self._apply(child, manifest, guard)
+        return True
 
-    async def delete(self, children: Iterable[Object], *, foreground: bool = False) -> None:
-        """Delete exactly these states: one that changed may have been orphaned since."""
-        propagation = "Foreground" if foreground else "Background"
-        for child in children:
+    async def delete(self, child: Object, *, foreground: bool) -> None:
+        """Delete exactly this state: one that changed may have been orphaned since."""
+        left: Object | None = child
+        if not child.deleting:
             resource = await self._api.resource(child.kind)
+            propagation = "Foreground" if foreground else "Background"
             try:
-                await self._api.delete(resource, child, propagation=propagation)
+                left = await self._api.delete(resource, child, propagation=propagation)
             except NotFound:
-                # Or the handler would ask for this delete again and again until the watch knew.
+                # Or the cache would show it until the watch knew.
                 if self._api.observer:
                     self._api.observer.removed(child)
+                return
+        if left:
+            await self.release(left)
+
+    async def release(self, child: Object) -> None:
+        """Take off the finalizer that keeps a `once=` child, if it has it."""
+        await remove_finalizers(self._api, child, [ONCE_FINALIZER + self._controller])
 
     async def orphan(self, child: Object) -> None:
         """Cut loose a child that has no owner reference for the garbage collector to strip."""
@@ -92,33 +106,27 @@ class ChildWriter:
             if key != "metadata"
         )
 
-    async def _apply(self, child: Child, manifest: Manifest, guard: dict[str, str]) -> None:
+    async def _apply(self, child: Child, manifest: Manifest, guard: dict[str, str]) -> Object:
         resource = await self._api.resource(child.kind)
         guarded = {**manifest, "metadata": {**manifest["metadata"], **guard}}
         stored = await self._api.apply(resource, child.namespace, child.name, guarded, force=True)
         if child.once is not True and not self._matches(stored, manifest):
             self._verified[stored.uid] = _body_version(stored)
+        return stored
 
-    async def _mark(self, child: Child, parent: Object, existing: Object) -> None:
+    async def _mark(self, child: Child, parent: Object, existing: Object) -> bool:
         marks, metadata = ownership(child, parent, self._controller), existing["metadata"]
         if covers_metadata(metadata, marks):
-            return
+            return False
         if child.referenced:
             others = [o for o in metadata.get("ownerReferences") or () if o["uid"] != parent.uid]
             marks["ownerReferences"] += others
+        if child.finalizer:
+            marks["finalizers"] = list(dict.fromkeys([*existing.finalizers, child.finalizer]))
         guard = {"uid": existing.uid, "resourceVersion": existing.resource_version}
-        await self._patch(existing, {"metadata": {**marks, **guard}})
-
-    async def _take_over(self, existing: Object, parent: Object) -> Object:
-        entries = take_over_fields(existing, parent.uid, self._api.field_manager)
-        if entries is None:
-            return existing
-        step: dict[str, Any] = {"op": "add", "path": "/metadata/managedFields", "value": entries}
-        return await self._patch(existing, [require_uid(existing), require_version(existing), step])
-
-    async def _patch(self, obj: Object, patch: Patch) -> Object:
-        resource = await self._api.resource(obj.kind)
-        return await self._api.patch(resource, obj.namespace, obj.name, patch)
+        resource = await self._api.resource(child.kind)
+        await self._api.patch(resource, child.namespace, child.name, {"metadata": marks | guard})
+        return True
 
 
 def _body_version(obj: Object) -> int | str:

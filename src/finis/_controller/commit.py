@@ -1,272 +1,197 @@
-"""The writes of one pass: what a handler needs before it can go on, and what it staged."""
+"""The writes of one pass to an object's children."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import time
 from collections.abc import Collection
-from typing import TYPE_CHECKING
-
-import msgspec
+from dataclasses import replace
 
 from finis._base.builtin import ORPHAN
-from finis._base.errors import ApiError, Conflict, Error, Forbidden, Invalid, NamespaceTerminating
-from finis._base.groups import is_custom
-from finis._base.kind import Kind
+from finis._base.errors import ApiError, Conflict, Error, Invalid, NamespaceTerminating
 from finis._base.objects import Object
-from finis._controller.declare import as_json
-from finis._controller.jobs import record_run
-from finis._controller.needs import (
-    Confirm,
-    Create,
-    Delete,
-    Discover,
-    Fetch,
-    Hold,
-    Need,
-    Pause,
-    Place,
-    Record,
-    RecordJob,
-    SaveStatus,
-    Staged,
-)
-from finis._controller.reasons import ORPHANING, waiting_for
-from finis._controller.related import place_of
-from finis._controller.rules.children import Child, Standing, standing
-from finis._controller.rules.conditions import Reason, Status, reason_of
+from finis._controller.errors import Failed, Gone, Pause, Superseded
+from finis._controller.reasons import ORPHANING, not_owned, waiting_for
+from finis._controller.rules.children import Child, Standing, desired, standing
 from finis._controller.rules.finalizers import Add
-from finis._controller.rules.jobs import ending
-from finis._controller.subject import Gone, Overtaken, Subject
-from finis._controller.world import LiveWorld
+from finis._controller.rules.kinds import kinds_note, kinds_of
+from finis._controller.staged import Place, Staged
+from finis._controller.state import State
+from finis._controller.subject import Overtaken, Subject
+from finis._controller.world import World
 from finis.kinds import Job, Pod
-from finis.names import JOB_LABEL, JOBS_ANNOTATION
-
-if TYPE_CHECKING:
-    from finis._controller.engine import Engine
+from finis.names import CLEANUP_ANNOTATION, ONCE_FINALIZER
 
 _FIRST_LIST_SECONDS = 30
+# The server's answer about this very manifest, as opposed to an outage.
+_REFUSALS = (400, 403, 404, 413, 422)
 
 
-class Again(BaseException):
-    """What the handler saw no longer holds: take the next step afresh, within this pass."""
+class Refusal(Exception):
+    """Carries an error that is meant for the handler, which may catch it."""
+
+    def __init__(self, error: Error) -> None:
+        self.error = error
 
 
 class Commit:
-    def __init__(self, engine: Engine, subject: Subject, world: LiveWorld) -> None:
-        self.in_scope = False
-        self.made_child = False
-        self.saved_status: Status | None = None
-        self._engine = engine
+    def __init__(self, state: State, subject: Subject, world: World) -> None:
+        self._state = state
         self._subject = subject
         self._world = world
 
-    async def meet(self, need: Need, staged: Staged, seen: Object) -> None:
-        """Do what the handler stopped for. `seen` is the state that it was given."""
-        engine, subject, world = self._engine, self._subject, self._world
-        match need:
-            case Fetch():
-                await world.fetch(need.wanted, metadata_only=need.metadata_only)
-            case Discover():
-                await world.discover(need.kind)
-            case Confirm():
-                await world.confirm(need.kind)
-            case Create():
-                # What it declared first may be what this one lives in or mounts.
-                await self.children(staged)
-                try:
-                    await self._create(need.child)
-                except (Forbidden, Invalid) as refusal:
-                    world.refused[_place(need.child)] = refusal
-            case Delete():
-                await self._delete(need.children, foreground=need.foreground)
-            case Record():
-                await subject.record(need)
-            case RecordJob():
-                await self._record_job(need)
-            case Hold():
-                await engine.holds.take(subject, need.target)
-                world.forget(place_of(need.target))
-            case SaveStatus():
-                await self.status(staged, seen, reason_of(subject.obj, engine.name))
-                self.saved_status = as_json(staged.status, "the status")
+    async def declare(self, child: Child, staged: Staged) -> Object | None:
+        """Make a child that is missing, and stage the repair of one that is not.
 
-    async def children(self, staged: Staged) -> None:
-        """Make and repair the declared children. One that fails does not stop the others."""
-        if isinstance(self._subject, Overtaken):
-            return
-        failures: list[Error] = []
-        for place, child in staged.children.items():
+        Returns it, or None if the server refused it. Raises `NotOwned` and `Refusal`.
+        """
+        child, place, parent = self._completed(child), Place.of(child), self._subject.obj
+        existing = await self._world.child(place)
+        if existing is None and (child.once or not isinstance(self._subject, Overtaken)):
+            if child.once:
+                # What was declared first may be what this one lives in or mounts.
+                await self.repair(staged)
+                if staged.failures:
+                    raise Failed(staged.failures[0])
             try:
-                existing = self._world.child(place)
-                if existing is None:
-                    await self._create(child)
-                    self.made_child = True
-                    continue
-                whose = standing(existing, self._subject.obj.uid)
-                if whose is Standing.FOREIGN or (
-                    whose is Standing.UNOWNED and existing.uid != child.claims
-                ):
-                    # It became a stranger's while the handler ran, and the handler has to be told.
-                    raise Again
-                if whose is not Standing.ORPHANED:
-                    await self._answer_for(child)
-                if await self._engine.writer.repair(child, self._subject.obj, existing, whose):
-                    self._world.forget(place)
-            except Fetch:
-                # A stranger has just taken the name, and the handler has to be told.
-                raise Again from None
-            except NamespaceTerminating as refusal:
-                self._world.refused[place] = refusal
-                raise Again from None
-            except Error as error:
-                failures.append(error)
-        if failures:
-            raise next((f for f in failures if not isinstance(f, Conflict)), failures[0])
+                existing = await self._create(child)
+            except Conflict:
+                existing = await self._look_at(place)
+            except ApiError as error:
+                if error.code not in _REFUSALS:
+                    raise
+                if child.once or isinstance(error, NamespaceTerminating):
+                    raise Refusal(error) from None
+                # One that the server refuses does not stop the others.
+                staged.failures.append(error)
+        if existing is not None:
+            whose = standing(existing, parent.uid)
+            if _is_strangers(child, existing, whose):
+                raise not_owned(existing, parent)
+            staged.unchecked[place] = child
+        staged.children[place] = child
+        return existing
 
-    async def complete(self, staged: Staged, seen: Object, *, reconciled: bool) -> None:
-        """After a handler that ran to its end: prune, then store the status."""
-        engine, subject = self._engine, self._subject
-        if reconciled:
-            made = [child for kind in engine.controller.owns for child in self._world.made(kind)]
-            if (spare := staged.undeclared(made)) and ORPHAN not in subject.obj.finalizers:
-                await self._delete(spare)
-            await engine.holds.keep_only(subject, staged.holds)
-        observed = reconciled and _speaks_for(seen, engine.name, staged)
-        await self.status(staged, seen, None, observed=seen.generation if observed else None)
+    async def repair(self, staged: Staged) -> None:
+        """Make the declared children match. What fails is added to `staged.failures`."""
+        unchecked, staged.unchecked = staged.unchecked, {}
+        if not isinstance(self._subject, Overtaken):
+            for place, child in unchecked.items():
+                try:
+                    await self._repair(place, child)
+                except Error as error:
+                    staged.failures.append(error)
+        # A lost race says least.
+        staged.failures.sort(key=lambda failure: isinstance(failure, Conflict))
 
-    async def status(
-        self, staged: Staged, seen: Object, reason: Reason | None, *, observed: int | None = None
-    ) -> None:
-        base = seen.status
-        wanted = base if staged.status is None else as_json(staged.status, "the status")
-        await self._subject.write_status(base, wanted, reason, observed=observed)
+    async def prune(self, staged: Staged) -> None:
+        """After a complete reconcile: delete the children that it did not declare."""
+        made = [child for kind in self._state.controller.owns for child in self._world.made(kind)]
+        if (spare := staged.undeclared(made)) and ORPHAN not in self._subject.obj.finalizers:
+            await self.delete(spare)
 
-    async def events(self, staged: Staged) -> None:
-        for reason, message, warning in staged.events:
-            await self._engine.ctx.kube.event(self._subject.obj, reason, message, warning=warning)
+    async def delete(self, children: Collection[Object], *, foreground: bool = False) -> None:
+        if ORPHAN in self._subject.obj.finalizers:
+            raise Pause(ORPHANING)
+        for child in children:
+            self._world.forget(Place.of(child))
+            # A Job stays until its Pods have ended, so that a cleanup can wait for them.
+            running = child.kind == Job and child.get("status", {}).get("active")
+            await self._state.writer.delete(child, foreground=foreground or bool(running))
 
-    async def honour_orphaning(self) -> None:
-        """Under orphan deletion, cut loose the children that the garbage collector cannot see."""
-        engine, obj = self._engine, self._subject.obj
-        if engine.policy.children not in obj.finalizers:
-            return
-        if obj.uid in engine.orphaning or ORPHAN in obj.finalizers:
-            for child in await self._unreferenced(engine.controller.owns):
-                if JOB_LABEL not in child.labels:
-                    await engine.writer.orphan(child)
-                    self._world.forget(child.kind)
-        elif not isinstance(self._subject, Overtaken):
-            watched = engine.watched(obj)
-            if not (watched and watched.deleting):
-                # A re-read can skip the few milliseconds for which it carried `orphan`.
-                raise Pause("waiting for the watch to show whether its children are to be orphaned")
+    async def remove(self, children: Collection[Object], *, foreground: bool) -> None:
+        """`delete`, and end the pass unless they are gone at once."""
+        await self.delete(children, foreground=foreground)
+        if left := [
+            child
+            for child in children
+            if (now := self._state.children(child.kind).get(child.name, namespace=child.namespace))
+            and now.uid == child.uid
+        ]:
+            raise Pause(waiting_for(left))
 
-    async def remove_leftovers(self, releasing: Collection[str]) -> None:
-        """Before our last finalizer goes: delete the children that nothing else would."""
-        engine, obj = self._engine, self._subject.obj
-        if (engine.finalizers & set(obj.finalizers)) - {*releasing, *engine.controller.replaces}:
-            return
-        ran_jobs = JOBS_ANNOTATION + engine.name in obj.annotations
-        kinds = [
-            kind
-            for kind in engine.controller.owns
-            if engine.policy.children in releasing
-            or (kind == Job and ran_jobs)
-            or any(not child.controller for child in self._world.made(kind))
-        ]
-        while left := await self._unreferenced(kinds):
-            if not (alive := [child for child in left if not child.deleting]):
-                raise Pause(waiting_for(left))
-            await self._delete(alive)
+    def _completed(self, child: Child) -> Child:
+        parent = self._subject.obj
+        if child.kind == Job and parent.deleting:
+            metadata = child.manifest["metadata"]
+            marked = {**(metadata.get("annotations") or {}), CLEANUP_ANNOTATION: "true"}
+            manifest = {**child.manifest, "metadata": {**metadata, "annotations": marked}}
+            return replace(child, manifest=manifest)
+        # A finalizer keeps data readable. It would not keep a Pod running.
+        keeps = child.once and child.referenced and child.kind not in (Job, Pod)
+        if keeps and self._state.controller._awaits_cleanup(parent):
+            return replace(child, finalizer=ONCE_FINALIZER + self._state.name)
+        return child
 
-    async def _unreferenced(self, kinds: Collection[Kind]) -> list[Object]:
-        return [c for kind in kinds for c in await self._world.confirm(kind) if not c.controller]
+    async def _repair(self, place: Place, child: Child) -> None:
+        state, existing = self._state, await self._world.child(place)
+        if existing is None:
+            # It went while the handler ran.
+            raise Superseded
+        whose = standing(existing, self._subject.obj.uid)
+        if _is_strangers(child, existing, whose):
+            raise Superseded
+        if whose is not Standing.ORPHANED:
+            await self._answer_for(child)
+        try:
+            if await state.writer.repair(child, self._subject.obj, existing, whose):
+                self._world.forget(place)
+        except Invalid:
+            if not (child.recreate and whose is Standing.OURS):
+                raise
+            # Only if the new one would be accepted: a typo must not cost the old one.
+            manifest = desired(child, self._subject.obj, state.name, existing)
+            if not isinstance(await state.writer.try_create(place, manifest), Conflict):
+                raise
+            await self.remove([existing], foreground=child.kind.group in ("apps", "batch"))
+            await state.writer.create(child, self._subject.obj, like=existing)
 
-    async def _create(self, child: Child) -> None:
-        engine, subject, place = self._engine, self._subject, _place(child)
-        if subject.obj.uid in engine.lost_a_child and not isinstance(subject, Overtaken):
+    async def _create(self, child: Child) -> Object:
+        state, subject = self._state, self._subject
+        notes = state.notes.get(subject.obj.uid)
+        if notes and notes.lost_a_child and not isinstance(subject, Overtaken):
             # The garbage collector's delete of a child can reach us before the parent's own end.
-            engine.lost_a_child.discard(subject.obj.uid)
-            was_deleting, fresh = subject.obj.deleting, await engine.reread(subject.obj)
+            seen, fresh = subject.obj, await state.reread(subject.obj)
+            notes.lost_a_child = False
             if fresh is None:
                 raise Gone
             subject.obj = fresh
-            if fresh.deleting != was_deleting:
-                raise Again
+            subject.require_unchanged(seen)
         await self._answer_for(child)
-        try:
-            await engine.writer.create(child, subject.obj)
-        except Conflict:
-            await self._look_at(place)
-            raise Again from None
-        self._world.forget(place)
+        self._world.forget(Place.of(child))
+        return await state.writer.create(child, subject.obj)
 
     async def _answer_for(self, child: Child) -> None:
-        """Hold the parent before it has a child that the garbage collector would not remove."""
-        subject, name = self._subject, self._engine.policy.children
-        if not (child.referenced or name in subject.obj.finalizers or subject.obj.deleting):
-            await subject.add_finalizers(Add((name,)), lambda _: True)
-            if name not in subject.obj.finalizers:
-                raise Again
+        """Before the parent has a child that the garbage collector alone would not remove."""
+        if child.referenced and not child.finalizer:
+            return
+        state, subject, parent = self._state, self._subject, self._subject.obj
+        kinds = kinds_of(parent, state.name)
+        far = not state.ctx.namespaces and child.namespace not in (None, parent.namespace)
+        noted = {**kinds, child.kind: kinds.get(child.kind, False) or far}
+        texts = kinds_note(noted, state.name) if noted != kinds else {}
+        name = state.policy.children
+        if not (child.referenced or name in parent.finalizers or parent.deleting):
+            await subject.add_finalizers(Add((name,)), texts | state.signature(parent))
+        elif texts and not (parent.deleting and child.kind == Job):
+            await subject.annotate(texts)
+        if subject.obj is not parent:
+            subject.require_unchanged(parent)
+            await state.record(subject.obj)
 
-    async def _look_at(self, place: Place) -> None:
+    async def _look_at(self, place: Place) -> Object:
         """Learn whose a taken name is, and make sure that we hear when a stranger leaves it."""
-        engine, world = self._engine, self._world
-        await world.fetch(place)
-        found = world.child(place)
+        state, world = self._state, self._world
+        found = await world.fetch(place)
         ours = found is None or standing(found, self._subject.obj.uid) is Standing.OURS
-        if not ours and engine.everything(place.kind) is None:
+        if not ours and state.everything(place.kind) is None:
             async with asyncio.timeout(_FIRST_LIST_SECONDS):
-                await engine.watch_everything(place.kind).wait()
+                await state.watch_everything(place.kind).wait()
+            await world.child(place)
             await world.fetch(place)
-
-    async def _delete(self, children: Collection[Object], *, foreground: bool = False) -> None:
-        if ORPHAN in self._subject.obj.finalizers:
-            raise Pause(ORPHANING)
-        try:
-            await self._engine.writer.delete(children, foreground=foreground)
-        finally:
-            for child in children:
-                self._world.forget(place_of(child))
-
-    async def _record_job(self, need: RecordJob) -> None:
-        failure, job = ending(need.job), need.job
-        if failure and (last_words := await self._last_words(job)):
-            failure += f": {last_words}"
-        run = msgspec.structs.replace(
-            need.run,
-            job=job.uid,
-            ended=round(time.time(), 3),
-            failures=need.run.failures + 1 if failure else 0,
-            message=(failure or "")[:1000],
-        )
-        await self._subject.record(record_run(self._engine.name, need.name, run))
-
-    async def _last_words(self, job: Object) -> str:
-        """The termination message of the Job's latest Pod that left one."""
-        api, selector = self._engine.api, f"batch.kubernetes.io/controller-uid={job.uid}"
-        pods = []
-        with contextlib.suppress(ApiError):
-            pods = await api.list(await api.resource(Pod), job.namespace, selector=selector)
-        messages = (
-            ((container.get("state") or {}).get("terminated") or {}).get("message", "").strip()
-            for pod in sorted(pods, key=lambda pod: str(pod.created), reverse=True)
-            for container in pod.status.get("containerStatuses") or ()
-        )
-        return next(filter(None, messages), "")
+        if (found := await world.child(place)) is None:
+            raise Superseded
+        return found
 
 
-def _place(child: Child) -> Place:
-    return Place(child.kind, child.namespace, child.name)
-
-
-def _speaks_for(obj: Object, controller: str, staged: Staged) -> bool:
-    """Whether observedGeneration is ours to set, and not the word of the kind's real controller."""
-    if not is_custom(obj.kind):
-        return False
-    return staged.status is not None or not any(
-        entry.get("subresource") == "status" and entry.get("manager") != controller
-        for entry in obj["metadata"].get("managedFields") or ()
-    )
+def _is_strangers(child: Child, existing: Object, whose: Standing) -> bool:
+    return whose is Standing.FOREIGN or (whose is Standing.UNOWNED and existing.uid != child.claims)

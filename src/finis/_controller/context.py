@@ -3,178 +3,146 @@
 from __future__ import annotations
 
 import builtins
-import functools
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from finis._base.builtin import ORPHAN
-from finis._base.errors import SHORTEST_WAIT, Blocked, InputError, NotServed, Wait
-from finis._base.kind import Kind, Spec, kind_of
-from finis._base.objects import Object, describe, view
+from finis._base.errors import InputError
+from finis._base.kind import Kind, Spec
+from finis._base.objects import Object, view
 from finis._base.selectors import Selector, SelectorLike
-from finis._controller.controller import Controller
-from finis._controller.declare import as_json, plain_manifest
-from finis._controller.jobs import Jobs
-from finis._controller.needs import (
-    Create,
-    Delete,
-    Event,
-    Hold,
-    Interrupt,
-    Pause,
-    Place,
-    Query,
-    Record,
-    SaveStatus,
-    Staged,
-    World,
-)
-from finis._controller.reasons import ORPHANING, not_owned, waiting_for
-from finis._controller.rules.children import Child, Standing, field_path, may_reference, standing
-from finis._controller.rules.conditions import Reason, make_condition, put_condition
-from finis._controller.rules.records import read_record
-from finis.kinds import Job
-from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION, JOB_LABEL, PINS_ANNOTATION
+from finis._controller.declare import plain_manifest
+from finis._controller.errors import NotOwned
+from finis._controller.rules.children import Standing, field_path, standing
+from finis._controller.rules.conditions import READY, Reason, make_condition, put_condition
+from finis._controller.staged import Event
+from finis.names import PINS_ANNOTATION, SPEC_ANNOTATION
 
 if TYPE_CHECKING:
     from finis._client.client import Client
     from finis._client.sync import SyncClient
+    from finis._controller.calls import Calls
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def _may_interrupt(method: Method) -> Method:
-    """Remember the interrupt, which `except:` and `gather(return_exceptions=True)` swallow."""
-
-    @functools.wraps(method)
-    def call(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(ctx, *args, **kwargs)
-        except Interrupt as interrupt:
-            ctx._interrupt = ctx._interrupt or interrupt
-            raise
-
-    return cast(Method, call)
+T = TypeVar("T")
 
 
 class Context:
-    """One run of one handler.
+    """The cluster, as one run of one handler works with it.
 
-    No method does I/O. Most stage a write, which the runtime commits when the handler ends. One
-    that needs the server ends the handler, which the runtime then runs again from the top.
+    No method is awaited. One that needs the server blocks a `def` handler's thread, or suspends an
+    `async def` handler's task, and returns in place::
+
+        def reconcile(disk, ctx):
+            if not ctx.pinned("id"):
+                ctx.pin("id", cloud.create_disk())
+            ctx.status["tier"] = ctx.get(ConfigMap, "settings")["data"]["tier"]
+
+    If a request fails, or a Job is still running, the method ends the pass with an exception that
+    `except Exception` does not catch. What was staged until then is stored, and nothing is pruned.
+    Once the pass has ended, every method raises.
     """
 
-    # The first that a method raised. However the handler ends after that, it was not complete.
-    _interrupt: Interrupt | None = None
-
-    def __init__(
-        self,
-        controller: Controller,
-        obj: Object,
-        world: World,
-        *,
-        cleanup: bool,
-        saved_status: dict[str, Any] | None = None,
-    ) -> None:
-        self._controller = controller
-        self._obj = obj
-        self._world = world
-        self._cleanup = cleanup
-        # What `save_status` last sent in this pass, which a schema may have kept only in part.
-        self._saved_status = saved_status
-        self._staged = Staged()
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
 
     @property
     def kube(self) -> Client:
         """The full client, for an `async def` handler."""
-        return self._world.kube
+        self._calls.require_open()
+        return self._calls.state.kube()
 
     @property
     def sync_kube(self) -> SyncClient:
-        """The full client, for a `def` handler."""
-        return self._world.sync_kube
+        """The full client, for a `def` handler. It is closed with the pass."""
+        self._calls.require_open()
+        return self._calls.state.sync_kube(self._calls.require_open)
 
-    @_may_interrupt
+    def lifespan(self, opener: Callable[[Client], AbstractAsyncContextManager[T]], /) -> T:
+        """What the controller's `lifespan` yielded. Pass that function, which gives the type.
+
+        Raises `InputError` for any other function.
+        """
+        return cast("T", self._calls.state.yielded_by(opener))
+
     def child(
         self,
         manifest: Mapping[str, Any],
         *,
         once: bool | Sequence[str | Sequence[str | int]] = False,
         adopt: Callable[[Object], bool] | None = None,
+        recreate: bool = False,
     ) -> Object | None:
-        """This child should exist, owned by the object. Returns it as last seen, or None.
+        """This child should exist, owned by the object. Returns it as last seen, or as just made.
 
-        With `once=True` it is written only at creation, and the call returns only once it is
-        stored; `once=["spec.field", ...]` does that for some fields. `adopt(existing)` may claim a
-        namesake that has no owner. Raises `NotOwned` and `NamespaceTerminating`.
+        One that differs is repaired when the handler ends. If the server refuses to make it, the
+        result is None, the handler goes on, and the pass fails.
+
+        With `once=True` it is written only at creation, and a refusal is raised;
+        `once=["spec.field", ...]` does that for some fields. `adopt(existing)` may claim a namesake
+        that has no owner. With `recreate`, a change to an immutable field deletes the child and
+        makes it again. Raises `NotOwned` and `NamespaceTerminating`.
         """
-        plain = plain_manifest(manifest)
-        kind, metadata = self._declared(kind_of(plain), "owns"), plain["metadata"]
-        if not metadata.get("name"):
-            raise InputError(f"a child {kind.kind} needs a metadata.name, the same on every pass")
-        place = self._place(kind, metadata.pop("namespace", None), metadata["name"])
-        if place is None:
-            raise NotServed(f"cannot make {kind.kind} {metadata['name']}: {kind} is not served")
+        calls, plain = self._calls, plain_manifest(manifest)
+        if not plain["metadata"].get("name"):
+            kind = plain.get("kind", "object")
+            raise InputError(f"a child {kind} needs a metadata.name, the same on every pass")
         paths = [once] if isinstance(once, str) else once
         fixed = paths if isinstance(paths, bool) else tuple(field_path(plain, p) for p in paths)
-        child = Child(*place, plain, may_reference(self._obj, place.namespace), fixed)
-        existing = self._world.child(place)
-        if existing is None and once:
-            raise Create(child)
-        if existing is not None:
-            existing = view(existing, kind)
-            whose = standing(existing, self._obj.uid)
-            if whose is Standing.UNOWNED and adopt and not existing.deleting and adopt(existing):
-                child = replace(child, claims=existing.uid)
-            elif whose in (Standing.UNOWNED, Standing.FOREIGN):
-                raise not_owned(existing, self._obj)
-        self._staged.children[place] = child
-        return existing
+        options: dict[str, Any] = {"recreate": recreate}
+        try:
+            return calls.write(calls.child, plain, fixed, options)
+        except NotOwned as error:
+            # Here and not inside the call: `adopt` may block, or use `ctx` itself.
+            found = error.existing
+            free = standing(found, calls.seen.uid) is Standing.UNOWNED and not found.deleting
+            if not (free and adopt and adopt(view(found))):
+                raise
+        return calls.write(calls.child, plain, fixed, options | {"claims": found.uid})
 
     @property
     def status(self) -> dict[str, Any]:
         """The status to store. It starts as the stored one, and is written only if it differs."""
-        if self._staged.status is None:
-            self._staged.status = view(self._obj).status
-        return self._staged.status
+        calls, staged = self._calls, self._calls.staged
+        calls.require_open()
+        if staged.status is None:
+            stored = calls.stored
+            staged.base, staged.status = stored.status, view(stored).status
+        return staged.status
 
     @status.setter
     def status(self, status: Mapping[str, Any]) -> None:
-        self._staged.status = dict(status)
+        _ = self.status
+        self._calls.staged.status = dict(status)
 
     def condition(
         self, type: str, ok: bool | None, reason: str, message: str = "", **extra: Any
     ) -> None:
         """Set a condition in `status`; `ok=None` is Unknown."""
         said, now = Reason(reason, message), datetime.now(UTC)
-        condition = make_condition(self._obj.status, type, ok, said, now, extra)
+        condition = make_condition(self._calls.stored.status, type, ok, said, now, extra)
         self.status.update(put_condition(self.status, type, condition))
+        self._calls.state.sets_ready |= type == READY
 
-    @_may_interrupt
     def save_status(self) -> None:
-        """Return only once `status`, as staged so far, is stored."""
-        if as_json(self.status, "the status") not in (self._obj.status, self._saved_status):
-            raise SaveStatus
+        """Store `status` as it is now. If the kind's schema prunes any of it, the pass ends."""
+        self._calls.write(self._calls.save_status)
 
     def event(self, reason: str, message: str, *, warning: bool = False) -> None:
         """Record an Event on the object. Best effort; repeats are dropped for a while."""
-        self._staged.events.append(Event(reason, message, warning))
+        self._calls.require_open()
+        self._calls.staged.events.append(Event(reason, message, warning))
 
     def recheck(self, seconds: float) -> None:
         """Run again after that long, though nothing changed. The shortest of several counts."""
-        earlier, seconds = self._staged.recheck, max(SHORTEST_WAIT, seconds)
-        self._staged.recheck = seconds if earlier is None else min(earlier, seconds)
+        self._calls.require_open()
+        self._calls.staged.recheck_within(seconds)
 
-    @_may_interrupt
     def serves(self, kind: Kind) -> bool:
         """Whether the cluster serves a kind of `owns` or `reads`. A change causes a pass."""
-        if kind not in self._controller.owns:
-            self._declared(kind, "reads")
-        return self._world.namespaced(kind) is not None
+        return self._calls.read(self._calls.serves, kind)
 
-    @_may_interrupt
     def get(
         self,
         kind: Kind[Spec],
@@ -183,15 +151,13 @@ class Context:
         namespace: str | None = None,
         metadata_only: bool = False,
     ) -> Object[Spec] | None:
-        """A related object, by default in the object's namespace. In cleanup it is read live.
+        """A related object or None, by default in the object's namespace. In cleanup it is live.
 
-        The handler runs again when the answer changes.
+        A change to the answer causes another pass. Raises `InputError` for a kind that is not in
+        `reads`, and for a namespace that the process does not run for.
         """
-        place = self._place(self._readable(kind), namespace, name)
-        found = place and self._world.get(place, metadata_only=metadata_only)
-        return view(found, kind) if found else None
+        return self._calls.read(self._calls.get, kind, name, namespace, metadata_only)
 
-    @_may_interrupt
     def list(
         self,
         kind: Kind[Spec],
@@ -200,108 +166,61 @@ class Context:
         all_namespaces: bool = False,
         selector: SelectorLike = None,
     ) -> builtins.list[Object[Spec]]:
-        """Related objects, as `get` reads one. For a cluster-scoped object: every namespace's."""
-        namespaced = self._world.namespaced(self._readable(kind))
-        if namespaced is None:
-            return []
-        where = (namespace or self._obj.namespace) if namespaced and not all_namespaces else None
-        return [view(o, kind) for o in self._world.list(Query(kind, where, Selector(selector)))]
+        """Related objects, as `get` reads one. For a cluster-scoped object: every namespace's.
 
-    @_may_interrupt
-    def pin(self, key: str, value: Any) -> Any:
-        """Remember what cleanup will need, before the side effect that it is about.
-
-        Returns the stored value, and only once it is stored; the first value for a key wins.
+        Under `-n`, asking for every namespace's raises `InputError`.
         """
-        annotation = PINS_ANNOTATION + self._controller.name
-        pins = read_record(self._obj, annotation)
-        if key in pins:
-            return pins[key]
+        calls = self._calls
+        return [*calls.read(calls.list, kind, namespace, all_namespaces, Selector(selector))]
+
+    def pin(self, key: str, value: Any, *, replace: bool = False) -> Any:
+        """Remember what cleanup will need, where nobody who edits the object can change it.
+
+        Returns the stored value, once it is stored. The first value for a key wins, unless
+        `replace` is given, as after a migration. Raises `InputError` for a value that is not JSON.
+        """
         if not isinstance(key, str):
             raise InputError(f"a pin's key must be text, not {key!r}")
-        plain = as_json(value, f"the pin {key!r}")
-        raise Record(annotation, lambda stored: {key: plain, **stored})
+        if replace or key not in self._memo(PINS_ANNOTATION):
+            self._calls.write(self._calls.pin, key, value, replace)
+        return self.pinned(key)
 
     def pinned(self, key: str) -> Any:
-        """What `pin` stored for this UID, or None."""
-        return read_record(self._obj, PINS_ANNOTATION + self._controller.name).get(key)
+        """What `pin` stored for this object, or None."""
+        return copy.deepcopy(self._memo(PINS_ANNOTATION).get(key))
 
-    @_may_interrupt
+    def last_spec(self, obj: Object[Spec], /) -> Spec | None:
+        """The spec that the last complete reconcile saw, of the same type as `obj.spec`.
+
+        It is remembered by each reconcile that calls this, and is None until one has completed.
+        Raises `InvalidSpec` if it no longer fits the type.
+        """
+        self._calls.staged.reads_last_spec = True
+        last = self._memo(SPEC_ANNOTATION)
+        return Object.from_dict(last, obj.kind).spec if last else None
+
     def hold(self, kind: Kind, name: str, *, namespace: str | None = None) -> None:
         """Keep another object from vanishing until this one's cleanup is done.
 
-        Returns only once the hold is stored. Like a child, it ends with the first complete
-        reconcile that does not ask for it. Raises `Wait` while that object does not exist, and
-        `Blocked` if it is already being deleted.
+        Returns once the hold is stored. Like a child, it ends with the first complete reconcile
+        that does not ask for it. Raises `Wait` while that object does not exist, and `Blocked` if
+        it is already being deleted.
         """
-        controller = self._controller
-        if not controller.finalizers:
-            raise InputError(f"{controller.name} has no finalizers, so no cleanup to hold it for")
-        place = self._place(self._readable(kind), namespace, name)
-        target = place and self._world.get(place, metadata_only=True)
-        if not target:
-            missing = describe(kind.kind, place.namespace if place else namespace, name)
-            raise Wait(f"{missing} does not exist", seconds=300)
-        held = HOLD_FINALIZER + controller.name in target.finalizers
-        recorded = target.uid in read_record(self._obj, HOLDS_ANNOTATION + controller.name)
-        if target.deleting and not (held and recorded):
-            raise Blocked(
-                f"{target} is being deleted and cannot be held: let it go, then replace it"
-            )
-        if not (held and recorded):
-            raise Hold(target)
-        self._staged.holds.add(target.uid)
+        self._calls.write(self._calls.hold, kind, name, namespace)
 
-    @_may_interrupt
     def job(self, name: str, manifest: Mapping[str, Any], *, every: float | None = None) -> None:
         """Run a Job once for each distinct manifest, or again `every` so many seconds.
 
-        Returns only once it has succeeded. Raises `JobFailed` until a failed one is retried, and
-        the server's refusal, such as `NamespaceTerminating`, if it cannot be created.
+        Returns once it has succeeded; until then it ends the pass. Raises `JobFailed` until a
+        failed one is retried, and the server's refusal, such as `NamespaceTerminating`, if it
+        cannot be created.
         """
-        self._declared(Job, "owns")
-        jobs = Jobs(self._controller.name, self._obj, self._world, self._staged, self.recheck)
-        jobs.run(name, manifest, every, cleanup=self._cleanup)
+        self._calls.write(self._calls.job, name, manifest, every)
 
-    @_may_interrupt
     def drain(self, kind: Kind) -> None:
-        """In cleanup: delete the children of a kind, and return only once the server has none."""
-        if not self._cleanup:
-            raise InputError("drain() is for cleanup; a reconcile just stops declaring a child")
-        if self._world.namespaced(self._declared(kind, "owns")) is None:
-            return
-        if ORPHAN in self._obj.finalizers:
-            raise Pause(ORPHANING)
-        left = [
-            child
-            for child in self._world.confirmed(kind)
-            if child.controller or JOB_LABEL not in child.labels
-        ]
-        if alive := [child for child in left if not child.deleting]:
-            # A workload has not ended while its Pods still run.
-            raise Delete(alive, foreground=kind.group in ("apps", "batch"))
-        if left:
-            raise Pause(waiting_for(left))
+        """In cleanup: delete the children of a kind. It ends the pass until the server has none."""
+        self._calls.write(self._calls.drain, kind)
 
-    def _declared(self, kind: Kind, field: str) -> Kind:
-        kinds: Sequence[Kind] = getattr(self._controller, field)
-        for declared in kinds:
-            if declared is kind or declared == kind:
-                return declared
-        raise InputError(f"add {kind} to {field}= of the controller {self._controller.name}")
-
-    def _readable(self, kind: Kind) -> Kind:
-        kind = self._declared(kind, "reads")
-        if not (self._cleanup or kind._optional) and self._world.namespaced(kind) is None:
-            # Its objects may live on in another version, and "none" would prune what they need.
-            raise NotServed(f"cannot read {kind}: it is not served, and is not marked optional")
-        return kind
-
-    def _place(self, kind: Kind, namespace: str | None, name: str) -> Place | None:
-        """None where the kind is not served."""
-        namespaced = self._world.namespaced(kind)
-        if not namespaced:
-            return None if namespaced is None else Place(kind, None, name)
-        if not (namespace := namespace or self._obj.namespace):
-            raise InputError(f"{kind.kind} {name} needs a namespace, since {self._obj} has none")
-        return Place(kind, namespace, name)
+    def _memo(self, section: str) -> Mapping[str, Any]:
+        self._calls.require_open()
+        return self._calls.state.memos.of(self._calls.seen.uid, section)

@@ -16,11 +16,15 @@ from finis._base.kind import Kind, Spec
 from finis._base.objects import Object, view
 from finis._base.selectors import Selector, SelectorLike
 from finis._controller.rules.children import NAME
-from finis.names import CHILDREN_FINALIZER
+from finis._controller.rules.installations import Installation, is_anothers
+from finis._loop.fingerprint import fingerprint
+from finis.names import CHILDREN_FINALIZER, INSTALLATION_ANNOTATION
 
 if TYPE_CHECKING:
     from finis._client.client import Client
     from finis._controller.context import Context
+    from finis._controller.tasks import TaskContext
+    from finis._loop.sources import Events
 
 _QUALIFIED = re.compile(rf"[a-z0-9]([a-z0-9.-]{{0,251}}[a-z0-9])?/{NAME.pattern}")
 
@@ -77,6 +81,17 @@ class Controller(Generic[Spec]):
     earlier versions used. `lifespan(kube)` is entered around all passes, and `after_pass(outcome,
     kube)` is awaited after each. `rules` are RBAC rules for what handlers do through `ctx.kube`.
     A handler that takes longer than `timeout` seconds fails its pass.
+
+    `task(obj, ctx)` runs beside the passes for as long as an object lives. Each of `sources` is a
+    generator function that is given what `lifespan` yielded, and yields the `namespace/name` of
+    each object that an event from outside concerns.
+
+    Raises `InputError` for a malformed option. Nothing runs until it is served::
+
+        disks = finis.Controller(
+            "disks", Disk, reconcile=provide, finalizers=[finis.Finalizer("example.com/disk", drop)]
+        )
+        finis.run(disks)
     """
 
     name: str
@@ -92,6 +107,8 @@ class Controller(Generic[Spec]):
     after_pass: Callable[[PassOutcome, Client], Awaitable[None]] | None = None
     rules: Sequence[Mapping[str, Any]] = ()
     timeout: float | None = 600
+    task: Callable[[Object[Spec], TaskContext], Awaitable[None] | None] | None = None
+    sources: Sequence[Callable[[Any], Events]] = ()
 
     def __post_init__(self) -> None:
         if not NAME.fullmatch(self.name):
@@ -115,6 +132,10 @@ class Controller(Generic[Spec]):
             raise InputError(f"{self.name}: {builtin} is Kubernetes' own, and cannot be replaced")
         if not callable(self.when):
             Selector(self.when)
+        if not (isinstance(self.sources, Sequence) and all(map(callable, self.sources))):
+            raise InputError(f"{self.name}: sources= takes a list of generator functions")
+        if not (self.task is None or callable(self.task)):
+            raise InputError(f"{self.name}: task= takes a function of the object and a context")
 
     @property
     def _finalizer_names(self) -> tuple[str, ...]:
@@ -122,8 +143,31 @@ class Controller(Generic[Spec]):
         current = (finalizer.name for finalizer in self.finalizers)
         return (*current, *self.replaces, CHILDREN_FINALIZER + self.name)
 
-    def _held(self, obj: Object) -> tuple[str, ...]:
+    @cached_property
+    def _identity(self) -> str:
+        return fingerprint(self.when)
+
+    @cached_property
+    def _installation(self) -> Installation:
+        if callable(self.when):
+            return Installation(predicate=self._identity)
+        return Installation(selector=str(Selector(self.when)))
+
+    def _is_anothers(self, obj: Object, me: Installation) -> bool:
+        """Whether another installation, with another `when`, has added the finalizers."""
+        signed = obj.annotations.get(INSTALLATION_ANNOTATION + self.name)
+        if signed is None or set(obj.finalizers).isdisjoint(self._finalizer_names):
+            return False
+        return is_anothers(view(obj), signed, me, self._matches)
+
+    def _awaits_cleanup(self, obj: Object) -> bool:
+        names = {finalizer.name for finalizer in self.finalizers}
+        return bool(names) and not names.union(self.replaces).isdisjoint(obj.finalizers)
+
+    def _held(self, obj: Object, me: Installation | None = None) -> tuple[str, ...]:
         """Its finalizers on a whole object of its kind."""
+        if self._is_anothers(obj, me or self._installation):
+            return ()
         names = [name for name in obj.finalizers if name in self._finalizer_names]
         # An old name may be shared with other operators (kopf's is), so it counts only on a match.
         if set(names) & set(self.replaces) and not self._matches(view(obj)):

@@ -14,14 +14,13 @@ from typing import Any
 from finis._base import metrics
 from finis._base.errors import Error
 from finis._base.objects import Object
-from finis._controller.context import Context
 from finis._controller.controller import DONE
-from finis._controller.needs import Interrupt
+from finis._controller.suspend import suspendable
 from finis._loop.key import Key
 from finis._loop.threads import handler_thread
 from finis._loop.writes import current_pass
 
-Handler = Callable[[Object, Context], Any]
+Handler = Callable[[Object, Any], Any]
 
 
 class Invoker:
@@ -36,7 +35,7 @@ class Invoker:
         if key in self._threads:
             raise Error("a handler whose time ran out is still running")
 
-    async def call(self, handler: Handler, obj: Object, ctx: Context) -> Any:
+    async def call(self, handler: Handler, obj: Object, ctx: object) -> Any:
         if running := current_pass.get():
             # The process may have been paused since the pass began.
             running.runtime.fence()
@@ -44,24 +43,25 @@ class Invoker:
         try:
             async with limit:
                 if inspect.iscoroutinefunction(handler):
-                    result = await handler(obj, ctx)
+                    result = await suspendable(handler(obj, ctx))
                 else:
                     result = await self._in_thread(Key.of(obj), lambda: handler(obj, ctx))
                     # A lambda or a callable object can hide a coroutine function.
                     if inspect.isawaitable(result):
-                        result = await result
-        except (Exception, BaseExceptionGroup, Interrupt) as error:
-            if isinstance(error, TimeoutError) and limit.expired():
-                metrics.TIMEOUTS.add(self._name)
-                raise Error(f"the handler took longer than {self._timeout:g}s") from None
-            if ctx._interrupt is None:
-                # The author's own TaskGroup wraps what a Context method raised in one of its tasks.
-                first, *others = _leaves(error)
-                if first is not error and all(isinstance(e, Error) for e in (first, *others)):
-                    raise first from None
+                        result = await suspendable(result)
+        except TimeoutError:
+            if not limit.expired():
                 raise
-        if ctx._interrupt:
-            raise ctx._interrupt
+            metrics.TIMEOUTS.add(self._name)
+            raise Error(f"the handler took longer than {self._timeout:g}s") from None
+        except BaseExceptionGroup as group:
+            # The author's own TaskGroup wraps what a Context method raised in one of its tasks.
+            leaves = _leaves(group)
+            if ends := [leaf for leaf in leaves if not isinstance(leaf, Exception)]:
+                raise ends[0] from None
+            if all(isinstance(leaf, Error) for leaf in leaves):
+                raise leaves[0] from None
+            raise
         return result
 
     async def _in_thread(self, key: Key, call: Callable[[], Any]) -> Any:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
+import shlex
 from collections.abc import Sequence
 
 from finis._base.errors import Blocked, Error, InvalidSpec, NamespaceTerminating, Wait
 from finis._base.objects import Object
-from finis._controller.errors import JobFailed, NotOwned
-from finis._controller.needs import Pause
+from finis._base.text import some_of
+from finis._controller.errors import JobFailed, NotOwned, Pause
 from finis._controller.rules.children import Standing, standing
 from finis._controller.rules.conditions import Reason
 from finis.names import OWNER_ANNOTATION
@@ -28,7 +30,7 @@ _STATES: dict[type[BaseException], str] = {
 
 def is_fault(stop: BaseException) -> bool:
     """Whether it is retried with back-off and logged as an error."""
-    return not isinstance(stop, tuple(_STATES))
+    return isinstance(stop, Exception) and not isinstance(stop, tuple(_STATES))
 
 
 def reason_for(stop: Exception | Pause) -> Reason:
@@ -40,9 +42,16 @@ def reason_for(stop: Exception | Pause) -> Reason:
     elif isinstance(stop, Error):
         message = str(stop)
     else:
-        message = f"{type(stop).__name__}: {stop}".removesuffix(": ")
+        # Tenants read the object and its Events, and such text quotes URLs and command lines.
+        message = f"{_type_of(stop)}: the operator's log has the details"
     # An OSError's text can hold the surrogates of an undecodable file name, which JSON cannot.
     return Reason(name, message[:_MESSAGE_LIMIT].encode(errors="replace").decode())
+
+
+def _type_of(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return ", ".join(dict.fromkeys(map(_type_of, error.exceptions)))
+    return type(error).__name__
 
 
 def not_owned(existing: Object, parent: Object) -> NotOwned:
@@ -57,6 +66,22 @@ def not_owned(existing: Object, parent: Object) -> NotOwned:
     return NotOwned(f"{existing} already exists and {whose}: {way_out}", existing)
 
 
-def waiting_for(children: Sequence[Object]) -> str:
-    more = f" and {len(children) - 1} more" if len(children) > 1 else ""
-    return f"waiting for {children[0]}{more} to go"
+def unadopted(obj: Object, finalizer: str) -> Blocked:
+    path = f"/metadata/finalizers/{obj.finalizers.index(finalizer)}"
+    patch = [{"op": "test", "path": path, "value": finalizer}, {"op": "remove", "path": path}]
+    return Blocked(
+        f"it was deleted before a reconcile could adopt what {finalizer} stands for, and this "
+        "controller has no cleanup. Remove that by hand, then run "
+        f"`{kubectl('patch', obj, '--type=json', '-p', json.dumps(patch))}`"
+    )
+
+
+def waiting_for(objects: Sequence[Object], what: str = "to go") -> str:
+    return f"waiting for {some_of(objects, 1)} {what}"
+
+
+def kubectl(verb: str, obj: Object, *arguments: str) -> str:
+    """A command about an object, for a reason that tells a person what to do."""
+    kind = ".".join(filter(None, (obj.kind.kind.lower(), obj.kind.group)))
+    scope = ("-n", obj.namespace) if obj.namespace else ()
+    return shlex.join(("kubectl", verb, f"{kind}/{obj.name}", *scope, *arguments))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from finis._base.errors import Forbidden, Invalid
+from finis._base.errors import Blocked, Forbidden, Invalid
 from finis._base.groups import is_custom
 from finis._base.objects import Object
 from finis._base.resource import Resource
+from finis._controller.rules.children import covers
 from finis._controller.rules.conditions import (
     Reason,
     Status,
@@ -18,7 +20,14 @@ from finis._controller.rules.conditions import (
     reason_in_status,
     reason_of,
 )
-from finis._controller.rules.status import Path, find_dropped, rebase, without_dropped
+from finis._controller.rules.status import (
+    Path,
+    field_name,
+    find_dropped,
+    has_path,
+    rebase,
+    without_dropped,
+)
 from finis._kube.api import Api, Patch
 from finis._kube.finalizers import edit, require_uid, require_version
 from finis.names import REASON_ANNOTATION, REASON_CONDITION
@@ -57,9 +66,7 @@ class StatusWriter:
         `observed` is the generation that a complete reconcile saw. Returns the stored state, or
         None if this UID is gone.
         """
-        resource = await self._api.resource(obj.kind)
-        if resource != self._resource:
-            self._resource, self._dropped, self._refuses_reason = resource, {}, False
+        resource = await self._served(obj)
         # Without the subresource every status write raises the generation again.
         if observed is not None and "status" in resource.subresources:
             wanted = {**wanted, "observedGeneration": observed}
@@ -82,6 +89,18 @@ class StatusWriter:
         self._showing.discard(obj.uid)
         return await self._annotate(stored, reason)
 
+    async def save(self, obj: Object, base: Status, wanted: Status) -> Object | None:
+        """`write` for `save_status`, which sends even what was dropped before: CRDs get mended."""
+        resource = await self._served(obj)
+        shown = reason_in_status(obj, self._controller)
+        return await self._store(resource, obj, base, wanted, shown, insist=is_custom(obj.kind))
+
+    async def _served(self, obj: Object) -> Resource:
+        resource = await self._api.resource(obj.kind)
+        if resource != self._resource:
+            self._resource, self._dropped, self._refuses_reason = resource, {}, False
+        return resource
+
     def _keeps_reason(self, obj: Object) -> bool:
         # Kubernetes' own kinds, and some operators, write the whole status as they see it. Putting
         # our condition back each time would be a fight without end.
@@ -95,9 +114,17 @@ class StatusWriter:
         )
 
     async def _store(
-        self, resource: Resource, obj: Object, base: Status, wanted: Status, reason: Reason | None
+        self,
+        resource: Resource,
+        obj: Object,
+        base: Status,
+        wanted: Status,
+        reason: Reason | None,
+        *,
+        insist: bool = False,
     ) -> Object | None:
         type_, sent = REASON_CONDITION + self._controller, None
+        dropped = {} if insist else self._dropped
 
         def patch_for(current: Object) -> Patch | None:
             nonlocal sent
@@ -106,7 +133,7 @@ class StatusWriter:
             if reason or find_condition(status, type_):
                 said = reason and make_condition(stored, type_, False, reason, datetime.now(UTC))
                 status = put_condition(status, type_, said)
-            if status == stored or (status := without_dropped(status, self._dropped)) == stored:
+            if status == stored or (status := without_dropped(status, dropped)) == stored:
                 return None
             sent = status
             # A JSON patch, since /status ignores the UID in a merge patch and writes to a namesake.
@@ -120,30 +147,46 @@ class StatusWriter:
         return stored
 
     def _learn(self, resource: Resource, sent: Status, stored: Object) -> None:
+        for path in [path for path in self._dropped if has_path(stored.status, path)]:
+            if self._dropped[path]:
+                del self._dropped[path]
         for path, always in find_dropped(sent, stored.status):
             if always and not self._dropped.get(path):
                 # Unless the CRD has gained a status subresource since we last looked.
                 self._api.discovery.invalidate()
-                field = "".join("[]" if key is None else f".{key}" for key in path)
                 ours = path[0] in ("conditions", "observedGeneration")
                 _log.log(
                     logging.INFO if ours else logging.WARNING,
-                    "%s does not keep status%s, so it is not written again until a restart",
+                    "%s does not keep %s, so it is not written again until a restart",
                     resource.name,
-                    field,
+                    field_name(path),
                 )
             self._dropped[path] = always or self._dropped.get(path, False)
 
     async def _annotate(self, obj: Object, reason: Reason | None) -> Object | None:
-        key, text = REASON_ANNOTATION + self._controller, reason.to_text() if reason else None
-        if obj.annotations.get(key) == text:
-            return obj
-        return await edit(self._api, obj, lambda current: annotation_patch(current, key, text))
+        text = reason.to_text() if reason else None
+        return await annotate(self._api, obj, {REASON_ANNOTATION + self._controller: text})
 
 
-def annotation_patch(obj: Object, key: str, text: str | None) -> Patch | None:
-    """The patch that sets one annotation on exactly this state; None if it is set already."""
-    if obj.annotations.get(key) == text:
+def not_kept(stored: Object, base: Status, wanted: Status) -> Blocked | None:
+    """Why the changes from `base` to `wanted` are not all in the stored status, if they are not."""
+    expected = without_dropped(rebase(base, wanted, stored.status), {})
+    if covers(stored.status, expected, omits_empty=not is_custom(stored.kind)):
         return None
-    guard = {"uid": obj.uid, "resourceVersion": obj.resource_version}
-    return {"metadata": {**guard, "annotations": {key: text}}}
+    path, _ = next(find_dropped(expected, stored.status), ((), True))
+    return Blocked(
+        f"the server did not keep {field_name(path)} as it was saved: add it to the schema of "
+        f"{stored.kind.kind}, or use ctx.pin"
+    )
+
+
+async def annotate(api: Api, obj: Object, texts: Mapping[str, str | None]) -> Object | None:
+    """Set annotations, or for None remove them. Returns the stored state, or None if it is gone."""
+
+    def patch_for(current: Object) -> Patch | None:
+        if all(current.annotations.get(key) == text for key, text in texts.items()):
+            return None
+        guard = {"uid": current.uid, "resourceVersion": current.resource_version}
+        return {"metadata": {**guard, "annotations": dict(texts)}}
+
+    return await edit(api, obj, patch_for)

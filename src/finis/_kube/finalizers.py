@@ -7,7 +7,7 @@ apply, which would bring a deleted object back.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from finis._base.backoff import backoff
@@ -26,33 +26,45 @@ async def add_finalizers(
     *,
     replacing: Collection[str] = (),
     provided: Callable[[Object], bool] | None = None,
+    annotations: Callable[[Object], Mapping[str, str | None]] | None = None,
 ) -> Object | None:
     """Append the names that are missing, dropping `replacing` in the same write.
 
     Returns the stored state, or None if this UID is gone. An object that is being deleted accepts
     no new finalizer, and comes back as it is. So does one that a re-read shows to fail `provided`.
+    `annotations(state)` are set in the same write.
     """
 
     def patch_for(current: Object) -> Patch | None:
         wanted = [name for name in current.finalizers if name not in replacing]
         wanted += [name for name in dict.fromkeys(names) if name not in wanted]
-        if current.deleting or tuple(wanted) == current.finalizers:
+        unchanged = tuple(wanted) == current.finalizers
+        texts = annotations(current) if annotations else {}
+        texts = {key: text for key, text in texts.items() if current.annotations.get(key) != text}
+        if not texts if unchanged else current.deleting:
             return None
         if provided and current is not obj and not provided(current):
             return None
         # The patch holds the whole list, so the resourceVersion guards other writers' entries.
         guard = {"uid": current.uid, "resourceVersion": current.resource_version}
-        return {"metadata": {**guard, "finalizers": wanted}}
+        noted = {"annotations": texts} if texts else {}
+        return {"metadata": {**guard, "finalizers": wanted, **noted}}
 
     return await edit(api, obj, patch_for)
 
 
 async def remove_finalizers(
-    api: Api, obj: Object, names: Collection[str], *, if_unchanged: bool = False
+    api: Api,
+    obj: Object,
+    names: Collection[str],
+    *,
+    if_unchanged: bool = False,
+    annotations: Collection[str] = (),
 ) -> Object | None:
     """Take the names off. Returns the stored state, or None if this UID is gone, perhaps by this.
 
-    With `if_unchanged`, any change since `obj` was read raises `Conflict`.
+    With `if_unchanged`, any change since `obj` was read raises `Conflict`. `annotations` are
+    removed in the same write.
     """
 
     def patch_for(current: Object) -> Patch | None:
@@ -65,6 +77,8 @@ async def remove_finalizers(
                 steps += [{"op": "remove", "path": path}]
         if not steps:
             return None
+        for key in current.annotations.keys() & annotations if annotations else ():
+            steps += [{"op": "remove", "path": f"/metadata/annotations/{key.replace('/', '~1')}"}]
         if if_unchanged:
             if current is not obj:
                 raise Conflict(f"remove finalizers from {obj}", code=409, message="it has changed")

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
-from finis._base.errors import Error, InputError, Wait
-from finis._base.kind import Kind
-from finis._base.objects import view
-from finis._controller.context import Context
+from finis._base.errors import InputError, Wait
+from finis._base.kind import Kind, kind_of
+from finis._base.objects import Object
+from finis._client.client import Client
+from finis._client.sync import SyncClient
 from finis._controller.controller import Controller
-from finis._controller.invoke import Handler, Invoker, require_complete
-from finis._controller.needs import Event, Need, Pause, Staged
-from finis._controller.reasons import is_fault, reason_for
-from finis._controller.rules.records import read_record
-from finis.names import JOB_LABEL, PINS_ANNOTATION
-from finis.testing._memory import Manifest, MemoryWorld, deleting
-
-_MOST_RUNS = 200
+from finis._controller.errors import Superseded
+from finis._controller.holds import Holds
+from finis._controller.passes import Pass
+from finis._controller.reasons import reason_for
+from finis._controller.rules.conditions import put_condition
+from finis._controller.staged import Event
+from finis._controller.state import State
+from finis._controller.subject import Subject, with_metadata
+from finis._controller.tasks import Tasks
+from finis._loop.context import LoopContext
+from finis._loop.key import Key
+from finis._loop.loop import Watch
+from finis.names import CONTROLLER_LABEL, JOB_LABEL, PINS_ANNOTATION, REASON_CONDITION
+from finis.testing._memory import Manifest, MemoryApi, MemoryCache, now
 
 
 @dataclass(frozen=True)
@@ -59,17 +66,20 @@ def run_reconcile(
     *,
     unserved: Iterable[Kind] = (),
     kube: Any = None,
+    lifespan: Any = None,
 ) -> Result:
     """Run the controller's `reconcile` on `obj`, in a cluster that holds only `existing`.
 
     A missing UID or namespace is filled in. `unserved` are optional kinds that the cluster lacks,
-    and `kube` stands in for `ctx.kube` and `ctx.sync_kube`. An exception that the runtime would
-    retry with back-off is raised.
+    `kube` stands in for `ctx.kube` and `ctx.sync_kube`, and `lifespan` for what the controller's
+    would yield. An exception that the runtime would retry with back-off is raised::
+
+        result = run_reconcile(disks, {"metadata": {"name": "data"}, "spec": {"size": 3}})
+        assert result.done and result.status["size"] == 3
     """
     if controller.reconcile is None:
         raise InputError(f"{controller.name} has no reconcile")
-    world = MemoryWorld(controller, obj, existing, unserved, kube)
-    return _run(controller, controller.reconcile, world, cleanup=None)
+    return _run(controller, None, obj, existing, unserved, kube, lifespan)
 
 
 def run_cleanup(
@@ -80,6 +90,7 @@ def run_cleanup(
     finalizer: str | None = None,
     unserved: Iterable[Kind] = (),
     kube: Any = None,
+    lifespan: Any = None,
 ) -> Result:
     """`run_reconcile` for the cleanup of `finalizer`, which a controller with one need not name."""
     cleanups = {entry.name: entry.cleanup for entry in controller.finalizers}
@@ -87,67 +98,125 @@ def run_cleanup(
     if name not in cleanups:
         known = ", ".join(cleanups) or "it has none"
         raise InputError(f"pass one of the finalizers of {controller.name} as finalizer=: {known}")
-    world = MemoryWorld(controller, obj, existing, unserved, kube)
-    world.obj = deleting(world.obj)
-    return _run(controller, cleanups[name], world, cleanup=name)
+    return _run(controller, name, obj, existing, unserved, kube, lifespan)
+
+
+class _Surroundings:
+    """Stands in for the `LoopContext`, and for its client."""
+
+    namespaces = ()
+
+    def __init__(self, api: MemoryApi) -> None:
+        self.kube = self
+        self._api = api
+
+    def cache(self, watched: Kind | Watch) -> MemoryCache:
+        if isinstance(watched, Watch):
+            return MemoryCache(self._api, watched.kind, watched.selector)
+        return MemoryCache(self._api, watched)
+
+    watch = cache
+
+    def enqueue(self, key: Key) -> None:
+        pass
+
+    async def event(self, *said: object, warning: bool = False) -> None:
+        """The result shows those that the handler staged."""
+
+    async def record(self, obj: Object) -> None:
+        pass
+
+
+class _State(State):
+    client: Any = None
+
+    def kube(self) -> Client:
+        return cast("Client", self._stand_in("kube"))
+
+    def _blocking(self, require_open: Callable[[], None]) -> SyncClient:
+        return cast("SyncClient", self._stand_in("sync_kube"))
+
+    def unfinished(self) -> list[Object]:
+        return []
+
+    def _stand_in(self, name: str) -> object:
+        if self.client is None:
+            raise InputError(f"the handler uses ctx.{name}, and there is no cluster: pass kube=")
+        return self.client
 
 
 def _run(
-    controller: Controller, handler: Handler, world: MemoryWorld, *, cleanup: str | None
+    controller: Controller,
+    cleanup: str | None,
+    manifest: Manifest,
+    existing: Iterable[Manifest],
+    unserved: Iterable[Kind],
+    kube: Any,
+    shared: Any,
 ) -> Result:
-    def work() -> tuple[Staged, Exception | Pause | None]:
-        return asyncio.run(_pass(controller, handler, world, cleanup))
+    kind = controller.kind
+    body = {"apiVersion": kind.api_version, "kind": kind.kind, **manifest}
+    if kind_of(body) != kind:
+        raise InputError(f"{controller.name} handles {kind}, not {kind_of(body)}")
+    declared = (kind, *controller.owns, *controller.reads)
+    api = MemoryApi(declared, frozenset(unserved), controller.name)
+    obj = api.put(body, kind, "default")
+    # As the steps before a handler leave it.
+    names = [*obj.finalizers, *(finalizer.name for finalizer in controller.finalizers)]
+    obj = with_metadata(obj, finalizers=list(dict.fromkeys(names)))
+    if cleanup and not obj.deleting:
+        obj = with_metadata(obj, deletionTimestamp=now())
+    obj = api.put(obj.to_dict(), kind, obj.namespace)
+    for other in existing:
+        api.put(other, kind_of(other), obj.namespace or "default")
+
+    async def one_pass() -> Result:
+        state = _State(
+            replace(controller, after_pass=None, task=None),
+            cast("LoopContext", _Surroundings(api)),
+            {k: Watch(k, selector={CONTROLLER_LABEL: controller.name}) for k in controller.owns},
+            {k: Watch(k) for k in declared},
+            home=None,
+            lease=None,
+        )
+        state.client, state.shared = kube, shared
+        state.memos.trust(obj)
+        subject = Subject(obj, state.api, state.status)
+        running = Pass(state, Holds(state, lambda _: None), Tasks(state), Key.of(obj), subject)
+
+        async def step() -> bool:
+            if cleanup:
+                return await running.clean_up(cleanup)
+            _ = obj.spec
+            return await running.reconcile()
+
+        await running.run(step)
+        return _result(running, state, subject.obj, api)
 
     # A test may be async itself, and its event loop cannot be entered twice.
     with ThreadPoolExecutor(1) as thread:
-        staged, stop = thread.submit(work).result()
-    for child in staged.children.values():
-        world.apply(child)
-    if stop is None and not cleanup:
-        made = [child for kind in controller.owns for child in world.made(kind)]
-        world.delete(staged.undeclared(made))
-    world.store_status(staged)
+        return thread.submit(lambda: asyncio.run(one_pass())).result()
 
-    reason, message = reason_for(stop) if stop else (None, None)
+
+def _result(ended: Pass, state: State, obj: Object, api: MemoryApi) -> Result:
+    staged, stop = ended.staged, ended.stop
+    reason, message = (
+        reason_for(stop) if stop and not isinstance(stop, Superseded) else (None, None)
+    )
     delays = [staged.recheck, stop.seconds if isinstance(stop, Wait) else None]
-    left = [(obj, obj.to_dict()) for obj in world.objects.values()]
+    left = [(other, other.to_dict()) for other in api.objects.values() if other.uid != obj.uid]
     return Result(
         done=stop is None,
         reason=reason,
         message=message,
-        status=world.obj.status,
+        status=put_condition(obj.status, REASON_CONDITION + state.name, None),
         children=[child.manifest for child in staged.children.values()],
-        jobs={obj.labels[JOB_LABEL]: body for obj, body in left if JOB_LABEL in obj.labels},
-        deleted=[str(child) for child in world.deleted],
+        jobs={other.labels[JOB_LABEL]: body for other, body in left if JOB_LABEL in other.labels},
+        deleted=[str(child) for child in api.deleted],
         events=staged.events,
-        pins=read_record(world.obj, PINS_ANNOTATION + controller.name),
-        holds=[str(obj) for obj, _ in left if obj.uid in staged.holds],
+        pins=dict(state.memos.of(obj.uid, PINS_ANNOTATION)),
+        holds=[str(other) for other, _ in left if other.uid in staged.holds],
         recheck=min((delay for delay in delays if delay is not None), default=None),
-        object=world.obj.to_dict(),
+        object=obj.to_dict(),
         existing=[body for _, body in left],
-    )
-
-
-async def _pass(
-    controller: Controller, handler: Handler, world: MemoryWorld, cleanup: str | None
-) -> tuple[Staged, Exception | Pause | None]:
-    invoker = Invoker(controller.name, controller.timeout, lambda _: None)
-    for _ in range(_MOST_RUNS):
-        ctx = Context(controller, world.obj, world, cleanup=cleanup is not None)
-        try:
-            if not cleanup:
-                _ = world.obj.spec
-            result = await invoker.call(handler, view(world.obj), ctx)
-        except Need as need:
-            world.meet(need, ctx._staged)
-            continue
-        except (Exception, Pause) as stop:
-            if is_fault(stop):
-                raise
-            return ctx._staged, stop
-        require_complete(result, cleanup)
-        return ctx._staged, None
-    raise Error(
-        f"the handler ran {_MOST_RUNS} times in one pass and still needs something new: "
-        "do its names, pins or status change each time?"
     )

@@ -1,4 +1,8 @@
-"""A `World` made of dicts, which meets a handler's needs as the runtime would."""
+"""The lowest layer of the runtime, requests and caches, answered from a dict.
+
+It stores what it is sent and knows UIDs, finalizers and deletion. It has no schemas, no admission
+and no garbage collector. Everything that decides what to send is the runtime's own.
+"""
 
 from __future__ import annotations
 
@@ -6,190 +10,195 @@ import builtins
 import time
 import uuid
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
-from finis._base.errors import InputError
-from finis._base.kind import Kind, kind_of
-from finis._base.objects import Object
-from finis._controller.controller import Controller
+from finis._base.errors import Conflict, InputError, NotFound, NotServed
+from finis._base.kind import Kind
+from finis._base.objects import Object, is_removed, view, without_body
+from finis._base.resource import Resource
+from finis._base.selectors import Selector, SelectorLike
 from finis._controller.declare import as_json
-from finis._controller.jobs import record_run
-from finis._controller.needs import (
-    Create,
-    Delete,
-    Hold,
-    Need,
-    Place,
-    Query,
-    Record,
-    RecordJob,
-    SaveStatus,
-    Staged,
-)
-from finis._controller.related import place_of
-from finis._controller.rules.children import Child, desired, made_by
-from finis._controller.rules.jobs import ending
-from finis._controller.rules.records import read_record, record_text
+from finis._controller.staged import Place
+from finis._kube.writes import Patch
 from finis._manifests.permissions import is_cluster_scoped
 from finis.kinds import Job
-from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
-
-if TYPE_CHECKING:
-    from finis._client.client import Client
-    from finis._client.sync import SyncClient
+from finis.names import OWNER_LABEL
 
 Manifest = Mapping[str, Any]
 
 
-class MemoryWorld:
-    def __init__(
-        self,
-        controller: Controller,
-        obj: Manifest,
-        existing: Iterable[Manifest],
-        unserved: Iterable[Kind],
-        kube: Any,
-    ) -> None:
-        self._controller = controller
-        self._unserved = set(unserved)
-        self._kube = kube
-        kind = controller.kind
-        body = {"apiVersion": kind.api_version, "kind": kind.kind, **obj}
-        if kind_of(body) != kind:
-            raise InputError(f"{controller.name} handles {kind}, not {kind_of(body)}")
-        self.obj = self._stored(body, kind, "default")
-        self.objects: dict[Place, Object] = {}
-        self.deleted: builtins.list[Object] = []
-        for manifest in existing:
-            self._put(self._stored(manifest, kind_of(manifest), self.obj.namespace or "default"))
+@dataclass(frozen=True)
+class MemoryApi:
+    """Stands in for `Api`, and for its discovery."""
+
+    # The controller's own declarations, which may say that a custom kind has no namespace.
+    declared: tuple[Kind, ...]
+    unserved: frozenset[Kind]
+    field_manager: str
+    objects: dict[Place, Object] = field(default_factory=dict)
+    deleted: builtins.list[Object] = field(default_factory=builtins.list)
+    observer: None = None
+    metadata_replies: bool = False
 
     @property
-    def kube(self) -> Client:
-        return cast("Client", self._kube or _no_client("kube"))
+    def discovery(self) -> MemoryApi:
+        return self
 
-    @property
-    def sync_kube(self) -> SyncClient:
-        return cast("SyncClient", self._kube or _no_client("sync_kube"))
+    def invalidate(self) -> None:
+        pass
 
-    def namespaced(self, kind: Kind) -> bool | None:
-        return None if kind in self._unserved else self._is_namespaced(kind)
+    async def versions(self, group: str, kind: str) -> builtins.list[Resource]:
+        return []
 
-    def child(self, place: Place) -> Object | None:
-        return self.objects.get(place)
+    def served(self, kind: Kind) -> Resource | None:
+        kind = next((known for known in self.declared if known == kind), kind)
+        namespaced = not is_cluster_scoped(kind)
+        # Without a status subresource, so that a result's status is only what its handler set.
+        return None if kind in self.unserved else Resource(kind, kind.kind.lower(), namespaced)
 
-    def made(self, kind: Kind) -> builtins.list[Object]:
-        name, uid = self._controller.name, self.obj.uid
-        return [o for o in self.objects.values() if o.kind == kind and made_by(o, name, uid)]
-
-    confirmed = made
-
-    def get(self, place: Place, *, metadata_only: bool) -> Object | None:
-        return self.objects.get(place)
-
-    def list(self, query: Query) -> builtins.list[Object]:
-        return [
-            obj
-            for obj in self.objects.values()
-            if obj.kind == query.kind
-            and query.namespace in (None, obj.namespace)
-            and query.selector.matches(obj.labels)
-        ]
-
-    def meet(self, need: Need, staged: Staged) -> None:
-        name = self._controller.name
-        match need:
-            case Create():
-                self.apply(need.child)
-            case Delete():
-                self.delete(need.children)
-            case Record():
-                text = record_text(self.obj, need.change(read_record(self.obj, need.annotation)))
-                kept = {**self.obj.annotations, need.annotation: text}
-                self.obj = changed(self.obj, annotations={k: v for k, v in kept.items() if v})
-            case RecordJob():
-                failure = ending(need.job) or ""
-                failures = need.run.failures + 1 if failure else 0
-                run = msgspec.structs.replace(
-                    need.run,
-                    job=need.job.uid,
-                    ended=time.time(),
-                    failures=failures,
-                    message=failure,
-                )
-                self.meet(record_run(name, need.name, run), staged)
-            case Hold():
-                target = need.target
-                self._put(changed(target, finalizers=[*target.finalizers, HOLD_FINALIZER + name]))
-                entry = {target.uid: list(target.ref[:4])}
-                self.meet(Record(HOLDS_ANNOTATION + name, lambda held: {**held, **entry}), staged)
-            case SaveStatus():
-                self.store_status(staged)
-
-    def store_status(self, staged: Staged) -> None:
-        if staged.status is not None:
-            body = {**self.obj.to_dict(), "status": as_json(staged.status, "the status")}
-            self.obj = Object.from_dict(body, self.obj.kind)
-
-    def apply(self, child: Child) -> None:
-        found = self.objects.get(Place(child.kind, child.namespace, child.name))
-        if found and child.once is True:
-            return
-        manifest = desired(child, self.obj, self._controller.name, found)
-        if found:
-            manifest["metadata"]["uid"] = found.uid
-            manifest |= {"status": found.status} if found.status else {}
-        elif child.kind == Job:
-            # A retry has its predecessor's name, and is told from it by the UID.
-            manifest["metadata"]["uid"] = str(uuid.uuid4())
-        self._put(self._stored(manifest, child.kind, child.namespace))
-
-    def delete(self, children: Iterable[Object]) -> None:
-        for child in children:
-            self.deleted.append(child)
-            if child.finalizers:
-                self._put(deleting(child))
-            else:
-                del self.objects[place_of(child)]
-
-    def _is_namespaced(self, kind: Kind) -> bool:
-        declared = (self._controller.kind, *self._controller.owns, *self._controller.reads)
-        return not is_cluster_scoped(next((known for known in declared if known == kind), kind))
-
-    def _stored(self, manifest: Manifest, kind: Kind, namespace: str | None) -> Object:
-        """The object with what a server would add. The UID is the same from call to call."""
+    def put(self, manifest: Manifest, kind: Kind, namespace: str | None) -> Object:
+        """Store an object with what a server would add. The UID is the same from call to call."""
         metadata = dict(manifest.get("metadata") or {})
         if not metadata.get("name"):
             raise InputError(f"the {kind.kind} needs a metadata.name")
-        if self._is_namespaced(kind):
+        if (resource := self.served(kind)) is None or resource.namespaced:
             metadata.setdefault("namespace", namespace)
         identity = f"{kind}/{metadata.get('namespace')}/{metadata['name']}"
         uid = str(uuid.uuid5(uuid.NAMESPACE_URL, identity))
-        added = {"uid": uid, "generation": 1, "resourceVersion": "1", "creationTimestamp": _now()}
+        added = {"uid": uid, "generation": 1, "resourceVersion": "1", "creationTimestamp": now()}
         body = as_json({**manifest, "metadata": {**added, **metadata}}, f"the {kind.kind}")
         try:
-            return Object.from_dict(body, kind)
+            obj = Object.from_dict(body, kind)
         except msgspec.ValidationError as error:
             raise InputError(f"{kind.kind} {metadata['name']} is malformed: {error}") from None
+        self.objects[Place.of(obj)] = obj
+        return obj
 
-    def _put(self, obj: Object) -> None:
-        self.objects[place_of(obj)] = obj
+    async def resource(self, kind: Kind) -> Resource:
+        if resource := self.served(kind):
+            return resource
+        raise NotServed(f"{kind} is not served")
+
+    async def find(
+        self, resource: Resource, namespace: str | None, name: str, *, metadata_only: bool = False
+    ) -> Object | None:
+        found = self.objects.get(Place(resource.kind, namespace, name))
+        return found and (without_body(found) if metadata_only else view(found))
+
+    async def list(
+        self, resource: Resource, namespace: str | None, *, selector: str = "", **_: object
+    ) -> builtins.list[Object]:
+        return MemoryCache(self, resource.kind).list(namespace=namespace, selector=selector)
+
+    async def apply(
+        self, resource: Resource, namespace: str | None, name: str, manifest: Manifest, **_: object
+    ) -> Object:
+        found = self.objects.get(Place(resource.kind, namespace, name))
+        if found is None:
+            # A retry has its predecessor's name, and is told from it by the UID.
+            uid = {"metadata": {"uid": str(uuid.uuid4())}} if resource.kind == Job else {}
+            return self.put(_merged(manifest, uid), resource.kind, namespace)
+        if manifest["metadata"].get("uid") != found.uid:
+            raise Conflict(f"create {found}", code=409)
+        kept = {key: found[key] for key in ("metadata", "status") if key in found}
+        return self._store(found, _merged(kept, manifest))
+
+    async def patch(
+        self, resource: Resource, namespace: str | None, name: str, patch: Patch, **_: object
+    ) -> Object:
+        found = self._existing(Place(resource.kind, namespace, name))
+        body = found.to_dict()
+        if isinstance(patch, Mapping):
+            return self._store(found, _merged(body, patch))
+        for step in patch:
+            *parents, last = (
+                part.replace("~1", "/").replace("~0", "~") for part in step["path"].split("/")[1:]
+            )
+            node: Any = body
+            for parent in parents:
+                node = node[parent]
+            if step["op"] == "remove":
+                del node[int(last) if isinstance(node, builtins.list) else last]
+            elif step["op"] != "test":
+                node[last] = step["value"]
+        return self._store(found, body)
+
+    async def delete(self, resource: Resource, obj: Object, **_: object) -> Object | None:
+        found = self._existing(Place.of(obj))
+        self.deleted.append(found)
+        left = self._store(
+            found, _merged(found.to_dict(), {"metadata": {"deletionTimestamp": now()}})
+        )
+        return None if is_removed(left) else left
+
+    def _existing(self, place: Place) -> Object:
+        if place not in self.objects:
+            raise NotFound(f"find {place.kind.kind} {place.name}", code=404)
+        return self.objects[place]
+
+    def _store(self, old: Object, body: Manifest) -> Object:
+        version = {"metadata": {"resourceVersion": str(int(old.resource_version) + 1)}}
+        stored = self.put(_merged(body, version), old.kind, old.namespace)
+        if is_removed(stored):
+            del self.objects[Place.of(stored)]
+        return view(stored)
 
 
-def changed(obj: Object, **metadata: object) -> Object:
-    body = obj.to_dict()
-    body["metadata"] |= metadata
-    return Object.from_dict(body, obj.kind)
+class MemoryCache:
+    """Stands in for the `Cache` of one watch. It is never behind."""
+
+    ready = True
+
+    def __init__(self, api: MemoryApi, kind: Kind, selector: SelectorLike = None) -> None:
+        self.resource = api.served(kind)
+        self._api = api
+        self._kind = kind
+        self._selector = Selector(selector)
+
+    async def wait(self) -> None:
+        pass
+
+    def get(self, name: str, *, namespace: str | None = None) -> Object | None:
+        found = self._api.objects.get(Place(self._kind, namespace, name))
+        return view(found) if found and self._selector.matches(found.labels) else None
+
+    def list(
+        self, *, namespace: str | None = None, selector: SelectorLike = None
+    ) -> builtins.list[Object]:
+        wanted = Selector(selector)
+        return [
+            obj
+            for obj in self._all()
+            if namespace in (None, obj.namespace) and wanted.matches(obj.labels)
+        ]
+
+    def owned_by(self, uid: str) -> builtins.list[Object]:
+        return [obj for obj in self._all() if obj.labels.get(OWNER_LABEL) == uid]
+
+    def _all(self) -> Iterable[Object]:
+        places = (place for place in self._api.objects if place.kind == self._kind)
+        for _, namespace, name in sorted(
+            places, key=lambda place: (place.namespace or "", place.name)
+        ):
+            if found := self.get(name, namespace=namespace):
+                yield found
 
 
-def deleting(obj: Object) -> Object:
-    return obj if obj.deleting else changed(obj, deletionTimestamp=_now())
-
-
-def _now() -> str:
+def now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
-def _no_client(attribute: str) -> NoReturn:
-    raise InputError(f"the handler uses ctx.{attribute}, and there is no cluster: pass kube=")
+def _merged(target: Any, patch: Any) -> Any:
+    """A JSON merge patch."""
+    if not isinstance(patch, Mapping):
+        return patch
+    merged = dict(target) if isinstance(target, Mapping) else {}
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = _merged(merged.get(key), value)
+    return merged

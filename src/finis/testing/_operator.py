@@ -10,13 +10,13 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
-from finis._base.errors import Unreachable
+from finis._base.errors import Error, Unreachable
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._client.client import Client
 from finis._controller.controller import DONE, Controller
-from finis._controller.needs import Need, Pause
-from finis._controller.reasons import reason_for
+from finis._controller.errors import Failed, Interrupt, Pause
+from finis._controller.reasons import is_fault, reason_for
 from finis._controller.rules.conditions import reason_of
 from finis._kube.transport import Transport
 from finis._loop.context import LoopContext
@@ -179,7 +179,7 @@ class Operator:
             try:
                 await loop.handle(key, ctx)
             except Exception as error:
-                driven.trouble = reason_for(error).message
+                driven.trouble = _words(error)
             else:
                 reason = (now := self._cached(ctx)) and reason_of(now, loop.name)
                 driven.trouble = f"{reason.reason}: {reason.message}" if reason else None
@@ -197,12 +197,11 @@ class Operator:
             token = _in_handler.set(True)
             try:
                 result = await call_either(handler, *arguments)
-            except (Exception, Need, Pause) as stop:
-                if isinstance(stop, Need):
-                    how, detail = "stops for the server, to run again", ""
-                else:
-                    reason = reason_for(stop)
-                    how, detail = "fails" if reason.reason == "Error" else "stops", reason.message
+            except (Exception, Interrupt) as raised:
+                stop = raised.cause if isinstance(raised, Failed) else raised
+                how, detail = "stops", "its pass is over"
+                if isinstance(stop, Exception | Pause):
+                    how, detail = "fails" if is_fault(stop) else "stops", _words(stop)
                 await self._ended(f"{name} {how}", detail)
                 raise
             finally:
@@ -279,6 +278,13 @@ class _Tap:
 def _is_record(request: Request) -> bool:
     whole = request.resource == "secrets" and request.verb in ("create", "update")
     return whole and RECORD_LABEL in (request.json["metadata"].get("labels") or ())
+
+
+def _words(stop: Exception | Pause) -> str:
+    """With an exception's own text, which an object does not show."""
+    if isinstance(stop, Error | Pause):
+        return reason_for(stop).message
+    return f"{type(stop).__name__}: {stop}".removesuffix(": ")
 
 
 def _describe(request: Request, what: str) -> str:

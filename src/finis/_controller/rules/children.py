@@ -46,6 +46,10 @@ class Child:
     once: bool | tuple[FieldPath, ...] = False
     # The UID of the namesake without an owner that the handler's `adopt` accepted.
     claims: str | None = None
+    # Whether it is deleted and made again if the server refuses to change it.
+    recreate: bool = False
+    # The finalizer that keeps it until its parent's cleanup is done.
+    finalizer: str | None = None
 
 
 def standing(child: Object, parent_uid: str) -> Standing:
@@ -101,6 +105,8 @@ def ownership(child: Child, parent: Object, controller: str) -> Manifest:
         "controller": True,
         "blockOwnerDeletion": True,
     }
+    if child.finalizer:
+        marks["finalizers"] = [child.finalizer]
     return {**marks, "ownerReferences": [reference]}
 
 
@@ -125,7 +131,20 @@ def desired(child: Child, parent: Object, controller: str, existing: Object | No
     }
     if child.referenced:
         metadata["ownerReferences"] = [*others, *marks["ownerReferences"]]
+    if child.finalizer:
+        declared = metadata.get("finalizers") or ()
+        metadata["finalizers"] = list(dict.fromkeys([*declared, child.finalizer]))
     return {**manifest, "metadata": metadata}
+
+
+def same_intent(one: Object, other: Object) -> bool:
+    """Whether two states of an object ask for the same. A ConfigMap's spec is its data."""
+    if one.generation and one.generation == other.generation:
+        return True
+    # A generation also moves with a Deployment's annotations, and with a status that has no
+    # subresource.
+    first, second = (obj.to_dict() | {"metadata": None, "status": None} for obj in (one, other))
+    return first == second
 
 
 def digest(*parts: object) -> str:

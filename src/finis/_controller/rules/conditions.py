@@ -13,6 +13,11 @@ from finis.names import REASON_ANNOTATION, REASON_CONDITION
 
 Status = dict[str, Any]
 
+READY = "Ready"
+# The reasons with which finis itself sets Ready to False.
+FAILING = "ReconcileFailed"
+DELETING = "Deleting"
+
 
 class Reason(NamedTuple):
     reason: str
@@ -62,6 +67,32 @@ def make_condition(
         **reason._asdict(),
         "lastTransitionTime": since or now.strftime("%Y-%m-%dT%H:%M:%SZ"),
         **(extra or {}),
+    }
+
+
+def unready(wanted: Status, stored: Status, why: Reason, now: datetime) -> Status:
+    """`wanted`, with Ready False if it is True. The handler's own False says more, and stays."""
+    ready = find_condition(wanted, READY)
+    if ready is None or not (ready.get("status") == "True" or ready.get("reason") == FAILING):
+        return wanted
+    return put_condition(wanted, READY, ready | make_condition(stored, READY, False, why, now))
+
+
+def recovered(wanted: Status, controller: str, now: datetime) -> Status:
+    """`wanted`, with this controller's `unready` undone: a handler may set Ready only once."""
+    ready = find_condition(wanted, READY) or {}
+    if ready.get("reason") != FAILING or not ready.get("message", "").startswith(f"{controller}: "):
+        return wanted
+    again = make_condition({}, READY, True, Reason("Reconciled", ""), now)
+    return put_condition(wanted, READY, ready | again)
+
+
+def status_managers(obj: Object) -> set[str]:
+    """Who has written its status, as managedFields tell."""
+    return {
+        entry.get("manager", "")
+        for entry in obj["metadata"].get("managedFields") or ()
+        if entry.get("subresource") == "status" or "f:status" in (entry.get("fieldsV1") or ())
     }
 
 

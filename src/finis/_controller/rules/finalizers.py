@@ -19,6 +19,8 @@ class Policy:
     children: str
     matches: Callable[[Object], bool]
     needed: Callable[[str, Object], bool]
+    # With no cleanup to put in its place, an old name may stand for children not yet adopted.
+    adopts: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +30,16 @@ class Ignore:
 
 @dataclass(frozen=True, slots=True)
 class Reconcile:
-    pass
+    """Remove `release` once it is complete."""
+
+    release: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Unadopted:
+    """Deleted before any reconcile took over what these old names stand for."""
+
+    names: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +63,7 @@ class CleanUp:
     release: tuple[str, ...]
 
 
-Step = Ignore | Reconcile | Add | Drop | CleanUp
+Step = Ignore | Reconcile | Unadopted | Add | Drop | CleanUp
 
 
 def next_step(obj: Object, policy: Policy) -> Step:
@@ -66,9 +77,11 @@ def _living(obj: Object, policy: Policy, held: tuple[str, ...], old: tuple[str, 
         # Whoever holds, finishes: dropping the finalizer on a label change would leak what it
         # guards, and cleaning up would destroy it.
         return Ignore()
+    if policy.adopts:
+        return Reconcile(old)
     needed = tuple(name for name in policy.names if policy.needed(name, obj))
     if old or not set(needed) <= set(held):
-        # Hold first: a delete between the side effect and the finalizer would leak. The old name
+        # A delete between the side effect and the finalizer would leak. The old name
         # goes in the same write, so that the object is never without one of them.
         return Add(needed, old)
     if spare := tuple(name for name in held if name not in needed):
@@ -79,6 +92,8 @@ def _living(obj: Object, policy: Policy, held: tuple[str, ...], old: tuple[str, 
 def _ending(obj: Object, policy: Policy, held: tuple[str, ...], old: tuple[str, ...]) -> Step:
     # An old name may be shared with other operators (kopf's is), so it counts only on a match.
     if old and policy.matches(obj):
+        if policy.adopts:
+            return Unadopted(old)
         # A deleting object takes no new finalizer: all cleanups run under the old name.
         needed = tuple(name for name in policy.names if policy.needed(name, obj))
         return CleanUp(needed, held + old) if needed else Drop(held + old)

@@ -11,6 +11,7 @@ import msgspec
 
 from finis._base.objects import Object
 from finis._controller.rules.conditions import find_condition
+from finis.names import CLEANUP_ANNOTATION, OWNER_ANNOTATION
 
 _FIRST_RETRY = 5
 _SLOWEST_RETRY = 300
@@ -26,6 +27,8 @@ class Run(msgspec.Struct, frozen=True, omit_defaults=True):
     # Failures in a row, and what the last one said.
     failures: int = 0
     message: str = ""
+    # A reconcile's Job as `namespace/name`, by which its Pods are found after it has gone.
+    place: str = ""
 
 
 class Next(Enum):
@@ -69,6 +72,20 @@ def ending(job: Object) -> str | None:
     if failed.get("status") == "True":
         return f"[{failed.get('reason') or 'Failed'}] {failed.get('message', '')}".rstrip()
     return None
+
+
+def has_no_pod(job: Object) -> bool:
+    counts = ("active", "succeeded", "failed", "terminating")
+    return not (job.spec.get("suspend") or any(job.status.get(count) for count in counts))
+
+
+def is_cleanups(job: Object, parent: Object) -> bool:
+    """Whether a cleanup started it, and not a reconcile."""
+    if CLEANUP_ANNOTATION in job.annotations:
+        return True
+    # The first release left no mark but this: no owner, and no older than the deletion.
+    late = job.created and parent.deleting and job.created >= parent.deleting
+    return bool(late and not job.owners and OWNER_ANNOTATION in job.annotations)
 
 
 def job_name(prefix: str, input_digest: str) -> str:

@@ -1,33 +1,121 @@
-"""Small maps in an annotation, bound to the UID, so that a copied manifest inherits none."""
+"""What a controller remembers of an object, as annotations show it, and when they are believed.
+
+The annotations are a mirror, for backups and for people: anyone who may edit the object may edit
+them. Each is bound to the UID, and names its object, so that a restore can be told from a copy.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Any
 
 import msgspec
 
 from finis._base.errors import Blocked
 from finis._base.objects import Object
+from finis.names import HOLDS_ANNOTATION, JOBS_ANNOTATION, PINS_ANNOTATION, SPEC_ANNOTATION
+
+# Each section of a record is known by the prefix of its annotation.
+SECTIONS = (PINS_ANNOTATION, HOLDS_ANNOTATION, JOBS_ANNOTATION, SPEC_ANNOTATION)
+Sections = Mapping[str, Mapping[str, Any]]
 
 
-class _Record(msgspec.Struct):
+class Mirror(msgspec.Struct, omit_defaults=True):
     uid: str
     values: dict[str, Any]
+    # `namespace/name`. The first release did not write it.
+    object: str = ""
+
+
+class Doubt(Enum):
+    """Why a person has to decide about an object's pins."""
+
+    RESTORED = auto()
+    UNPROVEN = auto()
+    DAMAGED = auto()
+
+
+def path_of(obj: Object) -> str:
+    return f"{obj.namespace}/{obj.name}" if obj.namespace else obj.name
+
+
+def split_path(path: str) -> tuple[str | None, str]:
+    namespace, _, name = path.rpartition("/")
+    return namespace or None, name
+
+
+def mirror_of(obj: Object, annotation: str) -> Mirror | None:
+    """None if it is absent or damaged."""
+    try:
+        text = obj.annotations.get(annotation)
+        return None if text is None else msgspec.json.decode(text, type=Mirror)
+    except msgspec.DecodeError:
+        return None
 
 
 def read_record(obj: Object, annotation: str) -> dict[str, Any]:
-    text = obj.annotations.get(annotation)
-    if text is None:
-        return {}
-    try:
-        record = msgspec.json.decode(text, type=_Record)
-    except msgspec.DecodeError as error:
-        # Reading it as empty would tell a cleanup that nothing was ever made.
-        raise Blocked(f"the annotation {annotation} is damaged ({error}): repair it") from None
-    return record.values if record.uid == obj.uid else {}
+    """What an annotation says of this UID, whoever wrote it. Raises `Blocked` if it is damaged."""
+    if (mirror := mirror_of(obj, annotation)) is None and annotation in obj.annotations:
+        raise Blocked(f"the annotation {annotation} is damaged")
+    return mirror.values if mirror and mirror.uid == obj.uid else {}
 
 
-def record_text(obj: Object, values: Mapping[str, Any]) -> str | None:
-    """The annotation's value; None, which removes it, for no values."""
-    return msgspec.json.encode(_Record(obj.uid, dict(values))).decode() if values else None
+def mirror_texts(obj: Object, controller: str, sections: Sections) -> dict[str, str | None]:
+    """The annotations that show a record; None for each that should not be there."""
+    return {
+        prefix + controller: (
+            msgspec.json.encode(Mirror(obj.uid, dict(values), path_of(obj))).decode()
+            if (values := sections.get(prefix))
+            else None
+        )
+        for prefix in SECTIONS
+    }
+
+
+def stale_mirrors(obj: Object, controller: str, sections: Sections) -> dict[str, str | None]:
+    """Those of `mirror_texts` that the object does not show."""
+    texts = mirror_texts(obj, controller, sections)
+    return {key: text for key, text in texts.items() if obj.annotations.get(key) != text}
+
+
+def mirrored(obj: Object, controller: str, *, by_anyone: bool = False) -> Sections:
+    """The sections that this UID's annotations show, if the controller was the last to write."""
+    return {
+        prefix: mirror.values
+        for prefix in SECTIONS
+        if (mirror := mirror_of(obj, prefix + controller))
+        and mirror.uid == obj.uid
+        and (by_anyone or _manages(obj, controller, prefix + controller))
+    }
+
+
+def doubt_about(
+    obj: Object, controller: str, record: Sections | None, paths: Mapping[str, str]
+) -> Doubt | None:
+    """None if the record, or its absence, may simply overrule the annotation of pins.
+
+    `paths` names the objects that other records are about, by UID.
+    """
+    key = PINS_ANNOTATION + controller
+    if key not in obj.annotations:
+        return None
+    mirror, pinned = mirror_of(obj, key), (record or {}).get(PINS_ANNOTATION) or {}
+    if mirror is None:
+        return None if pinned else Doubt.DAMAGED
+    if mirror.uid != obj.uid:
+        was = mirror.object or paths.get(mirror.uid) or path_of(obj)
+        return Doubt.RESTORED if not pinned and was == path_of(obj) else None
+    if mirror.values.keys() <= pinned.keys():
+        return None
+    # The extra pins may be a forger's, or those of a process that kept its records elsewhere.
+    return Doubt.UNPROVEN if not pinned or _manages(obj, controller, key) else None
+
+
+def _manages(obj: Object, manager: str, annotation: str) -> bool:
+    return any(
+        entry.get("manager") == manager
+        and f"f:{annotation}"
+        in (entry.get("fieldsV1") or {}).get("f:metadata", {}).get("f:annotations", ())
+        for entry in obj["metadata"].get("managedFields") or ()
+    )

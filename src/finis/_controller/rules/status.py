@@ -68,3 +68,15 @@ def find_dropped(sent: Any, stored: Any, path: Path = ()) -> Iterator[tuple[Path
     elif isinstance(sent, list) and isinstance(stored, list) and len(sent) == len(stored):
         for ours, theirs in zip(sent, stored, strict=True):
             yield from find_dropped(ours, theirs, (*path, None))
+
+
+def has_path(value: Any, path: Path) -> bool:
+    if not path:
+        return True
+    if path[0] is None:
+        return isinstance(value, list) and any(has_path(item, path[1:]) for item in value)
+    return isinstance(value, dict) and path[0] in value and has_path(value[path[0]], path[1:])
+
+
+def field_name(path: Path) -> str:
+    return "status" + "".join("[]" if key is None else f".{key}" for key in path)
