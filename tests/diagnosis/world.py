@@ -57,7 +57,7 @@ class World:
         if deleted is not None:
             metadata["deletionTimestamp"] = ago(deleted)
         obj = Object.from_dict({"metadata": {**metadata, **(meta or {})}, **body}, kind)
-        self.objects.append(trim(obj))
+        self.objects.append(obj)
         return obj
 
     def bucket(self, manager="bucket-operator", name="logs", finalizer=FINALIZER, **body):
@@ -85,14 +85,14 @@ class World:
             return Answer(unseen=[Unseen("dry run", self.refusal)] if self.refusal else ())
         found = [obj for obj in self.objects if question.namespace in (None, obj.namespace)]
         if isinstance(question, Scan):
-            return Answer(found)
+            return Answer([trim(obj) for obj in found])
         if question.kind in self.forbidden and question.namespace != "shop":
             return Answer(unseen=[Unseen(question.kind.kind, "it is forbidden: User")])
         name = question.name if isinstance(question, Get) else None
         found = [o for o in found if o.kind == question.kind and name in (None, o.name)]
         if question.kind == kinds.Namespace and name and not found:
             return Answer([Object.from_dict({"metadata": {"name": name}}, kinds.Namespace)])
-        return Answer(found)
+        return Answer(list(filter(None, map(trim if name else question.keep, found))))
 
 
 def causes(diagnosis):

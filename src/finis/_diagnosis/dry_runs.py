@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from finis._base.errors import ApiError, NotServed, Unauthorized, Unreachable
 from finis._base.objects import Object
 from finis._base.resource import Unseen
-from finis._diagnosis.rules.admission import is_forbidden, refused_by
+from finis._diagnosis.rules.admission import is_forbidden, is_invalid, refused_by
 from finis._graph.fields import trim
 from finis._graph.inquiry import Answer, DryRun
 from finis._kube.api import Api
@@ -38,7 +38,15 @@ class Rehearsals:
         answers += sampled
         tried += sampled
         shared = tried[0]
-        if len({(refused_by(a.failure), is_forbidden(a.failure)) for a in tried}) > 1:
+        if (
+            len(
+                {
+                    (refused_by(a.failure), is_forbidden(a.failure), is_invalid(a.failure))
+                    for a in tried
+                }
+            )
+            > 1
+        ):
             shared = _failed("there are too many objects to try each")
         return answers + [shared] * (len(alike) - len(answers))
 

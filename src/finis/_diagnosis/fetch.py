@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from finis import kinds
+from finis import kinds, names
 from finis._base.errors import ApiError, NotServed, Unauthorized, Unreachable
 from finis._base.kind import Kind
 from finis._base.objects import Object
@@ -59,7 +60,7 @@ class _Gatherer:
     async def answer(self, questions: Sequence[Get | Listing | Scan | DryRun]) -> None:
         gets = _grouped((q for q in questions if isinstance(q, Get)), lambda q: q.kind)
         listings = _grouped(
-            (q for q in questions if isinstance(q, Listing)), lambda q: (q.kind, q.metadata_only)
+            (q for q in questions if isinstance(q, Listing)), lambda q: replace(q, namespace=None)
         )
         runs = _grouped((q for q in questions if isinstance(q, DryRun)), Rehearsals.likeness)
         jobs: list[Callable[[], Awaitable[None]]] = [
@@ -81,9 +82,8 @@ class _Gatherer:
             return
         wanted = {(get.namespace, get.name) for get in gets}
         places = await self._in_each(
-            kind,
+            Listing(kind, metadata_only=_holds_data(kind)),
             list({get.namespace: None for get in gets}),
-            _holds_data(kind),
             lambda obj: (obj.namespace, obj.name) in wanted,
         )
         found = {(o.namespace, o.name): o for answer in places.values() for o in answer.objects}
@@ -109,37 +109,45 @@ class _Gatherer:
         self._answers[get] = await self._attempt(get.kind, read)
 
     async def _listings(self, listings: list[Listing]) -> None:
-        kind, metadata_only = listings[0].kind, listings[0].metadata_only
-        places = await self._in_each(kind, [q.namespace for q in listings], metadata_only)
+        places = await self._in_each(listings[0], [q.namespace for q in listings])
         self._answers.update((listing, places[listing.namespace]) for listing in listings)
 
     async def _in_each(
         self,
-        kind: Kind,
+        listing: Listing,
         namespaces: list[str | None],
-        metadata_only: bool,
         keep: Callable[[Object], bool] = lambda obj: True,
     ) -> dict[str | None, Answer]:
         if len(namespaces) > _FEW_NAMESPACES:
             wanted = set(namespaces)
             whole = await self._list(
-                kind, None, metadata_only, lambda o: bool({None, o.namespace} & wanted) and keep(o)
+                listing, None, lambda o: bool({None, o.namespace} & wanted) and keep(o)
             )
             if not whole.unseen:
                 local = _by_namespace(whole.objects)
                 return {n: Answer(local.get(n, ())) if n else whole for n in namespaces}
-        answers = await each(namespaces, lambda n: self._list(kind, n, metadata_only, keep))
+        answers = await each(namespaces, lambda n: self._list(listing, n, keep))
         return dict(zip(namespaces, answers, strict=True))
 
     async def _list(
-        self, kind: Kind, namespace: str | None, metadata_only: bool, keep: Callable[[Object], bool]
+        self, listing: Listing, namespace: str | None, keep: Callable[[Object], bool]
     ) -> Answer:
         async def read(resource: Resource) -> list[Object]:
-            pages = self._api.pages(resource, namespace, metadata_only=metadata_only)
+            pages = self._api.pages(
+                resource,
+                namespace,
+                metadata_only=listing.metadata_only,
+                field_selector=listing.field_selector,
+            )
             async with self._readers:
-                return [trim(obj) async for page in pages for obj in page.objects if keep(obj)]
+                return [
+                    kept
+                    async for page in pages
+                    for obj in page.objects
+                    if keep(obj) and (kept := listing.keep(obj))
+                ]
 
-        return await self._attempt(kind, read)
+        return await self._attempt(listing.kind, read)
 
     async def _attempt(
         self, kind: Kind, read: Callable[[Resource], Awaitable[list[Object]]]
@@ -165,13 +173,15 @@ class _Gatherer:
         everywhere = Scan(None)
         wide = None in namespaces or len(namespaces) > _FEW_NAMESPACES
         if wide and everywhere not in self._answers:
-            listed = await self._list(kinds.Namespace, None, True, lambda ns: bool(ns.deleting))
+            listed = await self._list(
+                Listing(kinds.Namespace, None, True), None, lambda ns: bool(ns.deleting)
+            )
             doomed = {namespace.name for namespace in listed.objects}
             self._answers[everywhere] = await self._scan(
                 resources,
                 None,
                 broken,
-                lambda o: bool(o.deleting or o.finalizers or o.owners or o.namespace in doomed),
+                lambda obj: obj.namespace in doomed or _may_hold_up(obj),
             )
         resources = [resource for resource in resources if resource.namespaced]
         local: dict[str | None, list[Object]] = {}
@@ -210,6 +220,12 @@ class _Gatherer:
         ]
         await scan(self._api, others, namespace, keep=take)
         return Answer(sorted(found.values(), key=str), (*broken, *unseen))
+
+
+def _may_hold_up(obj: Object) -> bool:
+    return bool(obj.deleting or obj.finalizers or obj.owners) or any(
+        key.startswith(names.HOLDS_ANNOTATION) for key in obj.annotations
+    )
 
 
 def _holds_data(kind: Kind) -> bool:

@@ -33,6 +33,12 @@ _LABELS = {
     "ownership-cycle": "is in an ownership cycle",
     "namespace-gone": "no longer exists",
     "not-deleting": "has not been deleted",
+    "disruption-budget": "allows no eviction",
+    "recreated": "its dependents are made again",
+    "too-large": "is too large to be deleted",
+    "stored-version": "has dropped a stored version",
+    "invalid": "is no longer valid",
+    "unexplained": "stays, and no rule explains it",
 }
 _STATES: dict[str, tuple[str, Role]] = {
     "alive": ("is running", "good"),
@@ -92,7 +98,9 @@ def summarize(diagnoses: Sequence[Diagnosis], unseen: Iterable[Unseen] = ()) -> 
             roots.setdefault(cause, {}).setdefault((blocker.object, blocker.remedies), blocker)
             held.setdefault(cause, {})[diagnosis.object] = diagnosis
     verdict = f"{count(len(diagnoses), 'object')} stuck, with {count(len(roots), 'root cause')}."
-    lines = [[Span(verdict if diagnoses else "Nothing is stuck.", "headline")]]
+    unseen = list(unseen)
+    nothing = "Nothing that could be read is stuck." if unseen else "Nothing is stuck."
+    lines = [[Span(verdict if diagnoses else nothing, "headline")]]
     for cause in sorted(roots, key=lambda cause: -len(held[cause])):
         group = list(roots[cause].values())
         objects = list(dict.fromkeys(blocker.object for blocker in group))
@@ -125,10 +133,11 @@ def _headline(diagnosis: Diagnosis) -> str:
         )
         outlook = " A delete would be refused." if refused else " This has to go first:"
         return f"{name} is not being deleted.{outlook * bool(others)}"
-    states = {b.owner.state if b.owner else "gone" for b in blockers if not b.passing}
+    states = {_state(blocker) for blocker in blockers if not blocker.passing}
     if not blockers:
-        outlook = "Nothing that could be read blocks it."
-        outlook = outlook if diagnosis.unseen else "Nothing blocks it any more."
+        outlook = f"No blocker was found{' in what could be read' * bool(diagnosis.unseen)}."
+    elif all(blocker.cause == "unexplained" for blocker in blockers):
+        outlook = "That is overdue, and finis cannot tell why."
     elif "gone" in states:
         outlook = "It will not finish by itself."
     elif "unknown" in states:
@@ -141,9 +150,17 @@ def _headline(diagnosis: Diagnosis) -> str:
     return f"{name} {since}. {outlook}"
 
 
+def _state(blocker: Blocker) -> str:
+    """A controller that runs is offered a remedy only if it cannot go on without one."""
+    if blocker.owner and not (blocker.owner.state == "alive" and blocker.remedies):
+        return blocker.owner.state
+    return "gone"
+
+
 def _cause(blocker: Blocker) -> Hashable:
     if owner := blocker.owner:
-        return blocker.finalizer, owner.manager, owner.state
+        purposes = tuple(r.purpose for r in blocker.remedies if not r.precaution)
+        return blocker.finalizer, owner.manager, owner.state, owner.workload, purposes
     if blocker.object.namespace or blocker.cause in ("in-use", "not-deleting"):
         kind = None if blocker.cause == "ownership-cycle" else blocker.object.kind
         return blocker.cause, kind, blocker.passing
@@ -243,14 +260,20 @@ def _paragraph(group: list[Blocker], *, titled: bool) -> list[Line]:
 
 
 def _remedies(group: list[Blocker]) -> list[Line]:
-    advice = group[0].advice
-    lines = [[Span("Fix: ", "headline"), Span(_lower(advice))]] if advice else []
+    lines: list[Line] = []
     alike: dict[tuple[str, str], list[Remedy]] = {}
     for blocker in group:
         for remedy in blocker.remedies:
             alike.setdefault((remedy.purpose, remedy.risk), []).append(remedy)
-    for (purpose, risk), offered in alike.items():
-        lead = Span("Or " if lines else "Fix: ", "headline")
+    advice, word = group[0].advice, "Fix: "
+    for (purpose, risk), offered in sorted(alike.items(), key=lambda it: not it[1][0].precaution):
+        if offered[0].precaution:
+            lead = Span("First ", "headline")
+        else:
+            if advice:
+                lines.append([Span(word, "headline"), Span(_lower(advice))])
+                advice, word = "", "Or "
+            lead, word = Span(word, "headline"), "Or "
         lines.append([lead, Span(f"{_lower(purpose)}. "), Span(f"Risk: {_lower(risk)}", "quiet")])
         commands = merge((remedy._command for remedy in offered), _NAMES)
         left = sum(len(c.names[_NAMES:]) for c in commands[:_NAMES])
@@ -260,7 +283,7 @@ def _remedies(group: list[Blocker]) -> list[Line]:
             lines.append([Span("  "), Span(text, "command")])
         if left:
             lines.append([Span(f"  # and {left:,} more, which -o json lists", "quiet")])
-    return lines
+    return lines + ([[Span(word, "headline"), Span(_lower(advice))]] if advice else [])
 
 
 def _unseen(unseen: Iterable[Unseen]) -> list[Line]:

@@ -21,6 +21,12 @@ Cause: TypeAlias = Literal[
     "ownership-cycle",
     "namespace-gone",
     "not-deleting",
+    "disruption-budget",
+    "recreated",
+    "too-large",
+    "stored-version",
+    "invalid",
+    "unexplained",
 ]
 
 
@@ -46,7 +52,7 @@ class FinalizerOwner(NamedTuple):
 
 
 class Said(NamedTuple):
-    """What a controller last reported: in a condition, a Warning Event or a finis reason."""
+    """What a controller last reported: in a condition, an Event or a finis reason."""
 
     source: str
     reason: str
@@ -55,11 +61,15 @@ class Said(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Remedy:
-    """A command to paste into a shell: what it is for, and what running it risks."""
+    """A command to paste into a shell: what it is for, and what running it risks.
+
+    A `precaution` does not end the wait. It keeps the remedies after it from destroying data.
+    """
 
     purpose: str
     _command: Command
     risk: str
+    precaution: bool = False
 
     @property
     def command(self) -> str:
@@ -134,6 +144,13 @@ class Diagnosis:
         from finis._diagnosis.layout import explain, plain  # It imports this module.
 
         return plain(explain(self))
+
+
+class StuckReport(NamedTuple):
+    """The deletions that are overdue, oldest first, and the kinds that could not be looked at."""
+
+    stuck: tuple[Diagnosis, ...]
+    unseen: tuple[Unseen, ...]
 
 
 def awaits_release(finalizer: str | None) -> str:

@@ -8,9 +8,8 @@ from typing import Literal
 from finis import kinds
 from finis._base.errors import ApiError
 from finis._base.objects import Object, Ref
-from finis._base.resource import Unseen
 from finis._diagnosis.fetch import settle
-from finis._diagnosis.result import Diagnosis, FinalizerOwner
+from finis._diagnosis.result import Diagnosis, FinalizerOwner, StuckReport
 from finis._diagnosis.rules.decide import decide
 from finis._diagnosis.rules.owner import verdict
 from finis._diagnosis.rules.survey import Scope, survey
@@ -24,8 +23,9 @@ async def diagnose(api: Api, targets: Sequence[Object | Ref]) -> list[Diagnosis]
     return await settle(api, lambda evidence: decide(evidence, refs))
 
 
-async def find_stuck(api: Api, scope: Scope) -> tuple[list[Diagnosis], list[Unseen]]:
-    return await settle(api, lambda evidence: survey(evidence, scope))
+async def find_stuck(api: Api, scope: Scope) -> StuckReport:
+    diagnoses, unseen = await settle(api, lambda evidence: survey(evidence, scope))
+    return StuckReport(tuple(diagnoses), tuple(unseen))
 
 
 async def namespace_state(api: Api, name: str) -> Literal["missing", "terminating"] | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from datetime import datetime, timedelta
 from typing import Any
 
 from finis import names
 from finis._base.kind import Kind
-from finis._base.objects import Object
+from finis._base.objects import Object, raw_json
 
 
 def _keys(text: str) -> dict[str, Any]:
@@ -18,7 +19,31 @@ _METADATA = _keys(
     "name namespace uid resourceVersion creationTimestamp deletionTimestamp "
     "deletionGracePeriodSeconds labels finalizers ownerReferences"
 )
-_STATUS = _keys("conditions phase reason message error")
+_STATUS = _keys("conditions phase reason message error readyToUse")
+SWITCHES = ("paused", "pause", "suspend", "suspended", "pauseReconcile", "managementState")
+_LIVE = {"spec": dict.fromkeys(SWITCHES)}
+# What a controller's own object says of why it waits, and for what.
+_DELETING = {
+    "spec": {
+        **_LIVE["spec"],
+        **_keys("prune deletionPolicy destination kubeConfig targetNamespace releaseName"),
+    },
+    "status": {
+        **_STATUS,
+        **_keys("detachError failureMessage errorMessage lastError nodeName nodeRef inventory"),
+        "resources": _keys("group version apiVersion kind namespace name"),
+        "history": _keys("name namespace"),
+    },
+}
+# Any other annotation may be large, or hold a copy of a Secret's data.
+_ANNOTATIONS = re.compile(
+    rf"^(reason|holds|metacontroller)\.{names.PREFIX}/|^{names.METACONTROLLER_HOLD}$"
+    r"|pause|suspend|reconcil|\.delete\.hook\.|do-not-(evict|disrupt)$|config\.mirror$"
+    r"|^meta\.helm\.sh/|/(tracking-id|name|namespace)$",
+    re.IGNORECASE,
+)
+# From this size on, an object's size is kept beside its fields.
+_LARGE = 1 << 20
 _SOURCES = _keys("secretRef configMapRef")
 # Of the environment, only what it refers to: a plain value may be a password.
 _CONTAINER = {
@@ -57,6 +82,7 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
         "involvedObject": _keys("uid"),
     },
     ("", "Namespace"): _ANNOTATED,
+    ("", "Node"): {"spec": _keys("unschedulable taints")},
     ("", "PersistentVolume"): {
         "spec": _keys("claimRef persistentVolumeReclaimPolicy volumeAttributesClassName")
     },
@@ -66,7 +92,7 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("", "Pod"): {
         "spec": {
-            **_keys("nodeName serviceAccountName"),
+            **_keys("nodeName serviceAccountName schedulingGroup"),
             "volumes": {"name": None, "persistentVolumeClaim": None, "ephemeral": {}},
         },
         "status": {**_STATUS, "containerStatuses": _keys("state restartCount")},
@@ -99,6 +125,12 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
     (_RBAC, "Role"): _keys("rules"),
     (_RBAC, "RoleBinding"): _keys("roleRef subjects"),
     ("discovery.k8s.io", "EndpointSlice"): {"endpoints": _keys("conditions")},
+    ("networking.k8s.io", "IPAddress"): _keys("spec"),
+    ("networking.k8s.io", "ServiceCIDR"): _keys("spec"),
+    ("policy", "PodDisruptionBudget"): {
+        "spec": _keys("selector unhealthyPodEvictionPolicy"),
+        "status": _keys("disruptionsAllowed currentHealthy desiredHealthy"),
+    },
     ("resource.k8s.io", "ResourceClaim"): {"status": {**_STATUS, "reservedFor": None}},
 }
 
@@ -106,17 +138,17 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
 def trim(obj: Object) -> Object:
     """The object with only what a rule may read."""
     body = obj.to_dict()
-    shape = _SHAPES.get((obj.kind.group, obj.kind.kind), {})
+    shape = _SHAPES.get((obj.kind.group, obj.kind.kind), _DELETING if obj.deleting else _LIVE)
     kept = _prune(body, {"metadata": _METADATA, "status": _STATUS, **shape})
-    if reasons := {
-        key: value
-        for key, value in obj.annotations.items()
-        if key.startswith(names.REASON_ANNOTATION)
-    }:
-        kept["metadata"].setdefault("annotations", reasons)
+    if wanted := {key: text for key, text in obj.annotations.items() if _ANNOTATIONS.search(key)}:
+        kept["metadata"]["annotations"] = wanted | kept["metadata"].get("annotations", {})
+    written = body["metadata"].get("managedFields") or ()
     if obj.finalizers or obj.kind.kind == "Lease":
-        entries = body["metadata"].get("managedFields") or ()
-        kept["metadata"]["managedFields"] = [_trim_entry(entry) for entry in entries]
+        kept["metadata"]["managedFields"] = [_trim_entry(entry) for entry in written]
+    elif obj.owners:
+        kept["metadata"]["managedFields"] = _prune(written, _keys("manager time subresource"))
+    if (size := len(raw_json(obj))) >= _LARGE:
+        kept["size"] = size
     return Object.from_dict(kept, obj.kind)
 
 

@@ -14,6 +14,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.resource import Resource, Unseen
+from finis._graph.fields import trim
+from finis._graph.references import references
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -30,11 +32,24 @@ class Get:
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """A kind's objects in one namespace, or with None in all."""
+    """A kind's objects in one namespace, or with None in all.
+
+    With `referrers` it is only those that name another object, and each has its `references`.
+    """
 
     kind: Kind
     namespace: str | None = None
     metadata_only: bool = False
+    field_selector: str = ""
+    referrers: bool = False
+
+    def keep(self, obj: Object) -> Object | None:
+        """What the answer holds of an object as the server sent it."""
+        if not self.referrers:
+            return trim(obj)
+        if found := references(obj):
+            return Object.from_dict({**trim(obj).to_dict(), "references": found}, obj.kind)
+        return None
 
 
 @dataclass(frozen=True, slots=True)

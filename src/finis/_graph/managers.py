@@ -104,7 +104,7 @@ def author(obj: Object, finalizer: str) -> Author:
         keeps = any(entry["manager"] == manager for entry in keepers)
         return Author(manager, evidence, version, max(filter(None, times), default=None), keeps)
 
-    for prefix in (names.HOLD_FINALIZER, names.CHILDREN_FINALIZER):
+    for prefix in (names.HOLD_FINALIZER, names.CHILDREN_FINALIZER, names.ONCE_FINALIZER):
         if finalizer.startswith(prefix):
             controller = finalizer.removeprefix(prefix)
             return named(controller, f'added by: the finis controller "{controller}"')

@@ -159,9 +159,7 @@ def _find(inquiry: Inquiry, wanted: Wanted, namespace: str | None, place: str | 
     found = [suspect.workload for suspect in best if suspect.workload]
     leases = _own_leases(inquiry, wanted, namespace, place, found, bool(chosen))
     denied = chosen.account if chosen and roles.whole and not chosen.grant.update else None
-    if denied:
-        evidence += [f"rbac: {denied} may not update {wanted.resource}"]
-    elif chosen and chosen.grant.update:
+    if chosen and chosen.grant.update:
         evidence += [f"rbac: {_rights(wanted, chosen)}"]
     elif not chosen:
         evidence += [f"candidate: {w.obj} may be its controller" for w in found[:_SHOWN]]

@@ -16,7 +16,7 @@ from finis.cli.targets import parse_types
 if TYPE_CHECKING:
     from finis._base.resource import Unseen
     from finis._client.client import Client
-    from finis._diagnosis.result import Diagnosis
+    from finis._diagnosis.result import Diagnosis, StuckReport
 
 
 @click.command()
@@ -29,7 +29,11 @@ if TYPE_CHECKING:
     show_default=True,
     help="Only deletions that were asked for at least this long ago.",
 )
-@click.option("--fail", is_flag=True, help="Exit with 3 if anything is stuck.")
+@click.option(
+    "--fail",
+    is_flag=True,
+    help="Exit with 3 if anything is stuck, and with 1 if finis could not look.",
+)
 @options.json_option
 @options.connection_options
 def command(
@@ -59,7 +63,7 @@ def command(
         raise click.UsageError(f"stuck takes types; for one object: finis why {named.type}/NAME")
     limit = timedelta(seconds=older_than)
 
-    async def work(kube: Client) -> tuple[list[Diagnosis], list[Unseen]]:
+    async def work(kube: Client) -> StuckReport:
         api, name = kube._api, connection.namespace
         resources = tuple(resource for resource, _ in await resolve_targets(api, targets))
         state = await namespace_state(api, name) if name else None
@@ -77,6 +81,9 @@ def command(
         show(summarize(diagnoses, unseen))
     if fail and diagnoses:
         raise click.exceptions.Exit(errors.STILL_THERE)
+    if fail and unseen:
+        output.complain("error", f"cannot tell whether anything is stuck in {unseen[0].resource}")
+        raise click.exceptions.Exit(errors.FAILED)
 
 
 def _print_json(diagnoses: Sequence[Diagnosis], unseen: Sequence[Unseen]) -> None:

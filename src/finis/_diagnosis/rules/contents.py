@@ -9,11 +9,12 @@ from finis import kinds
 from finis._base import builtin
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
-from finis._base.text import some_of
+from finis._base.text import duration, some_of
 from finis._diagnosis.result import Blocker
-from finis._diagnosis.rules import admission, conversion, remedies
+from finis._diagnosis.rules import admission, conversion, remedies, volumes
+from finis._diagnosis.rules.admission_config import matching
 from finis._diagnosis.rules.step import Step, combine
-from finis._graph.fields import condition, deleted_at, dig, is_a
+from finis._graph.fields import condition, deleted_at, dig, entries, is_a, moment
 from finis._graph.inquiry import Get, Inquiry, Listing, Scan, each
 from finis._graph.owners import by_owner
 
@@ -21,6 +22,8 @@ from finis._graph.owners import by_owner
 PATIENCE = timedelta(minutes=2)
 # Before this, an owner with no dependent in its namespace is just about to go.
 _MOMENT = timedelta(seconds=5)
+# etcd takes requests of 1.5 MiB by default, and a key and a timestamp must fit beside the object.
+_NEARLY_FULL = 1_570_000
 
 
 def age(inquiry: Inquiry, obj: Object) -> timedelta:
@@ -33,7 +36,55 @@ def dependents(inquiry: Inquiry, owner: Object) -> Step:
     if not found and owner.namespace and age(inquiry, owner) > _MOMENT:
         # Such references are invalid, and yet the garbage collector waits for them.
         found = _blocking(inquiry, owner, None)
-    return combine(*each(lambda dependent: _dependent(inquiry, owner, dependent), found))
+    steps = each(lambda dependent: _dependent(inquiry, owner, dependent), found)
+    return combine(*steps, _recreated(inquiry, owner, found))
+
+
+def _recreated(inquiry: Inquiry, owner: Object, found: list[Object]) -> Step:
+    """A controller that ignores the deletion replaces each dependent that the collector deletes."""
+    began = deleted_at(owner) or inquiry.now
+    late = [
+        (obj.created, obj)
+        for obj in found
+        # One that has stayed for long was not replaced, and has a cause of its own.
+        if obj.created and obj.created > max(began + _MOMENT, inquiry.now - PATIENCE)
+    ]
+    if not late:
+        return Step()
+    created, newest = max(late, key=lambda pair: pair[0])
+    written = [e for e in entries(newest, "metadata", "managedFields") if not e.get("subresource")]
+    first = min(written, key=lambda entry: moment(entry.get("time")) or inquiry.now, default={})
+    maker = first.get("manager") or "a controller"
+    blocker = Blocker(
+        owner.ref,
+        "recreated",
+        builtin.FOREGROUND,
+        detail=f"{maker} still makes dependents for it, such as {newest} "
+        f"{duration(created - began)} after the delete, and it waits for each",
+        remedies=(remedies.stop_waiting_for_dependents(inquiry.evidence, owner.ref),),
+    )
+    return Step((blocker,))
+
+
+def _too_large(inquiry: Inquiry, obj: Object, reported: str = "") -> Step:
+    """An object with a finalizer is deleted by an update, for which it may have no room."""
+    if not obj.finalizers or is_a(obj, kinds.Secret) or is_a(obj, kinds.ConfigMap):
+        return Step()
+    size = dig(inquiry.peek(Get(obj.kind, obj.namespace, obj.name)).one, "size") or 0
+    if size < _NEARLY_FULL and not (
+        size and ("too large" in reported or "larger than" in reported)
+    ):
+        return Step()
+    detail = f"at {size:,} bytes it is too large for etcd to store with a deletion timestamp"
+    advice = "Make it smaller: remove an annotation, or some of its spec or status."
+    return Step((Blocker(obj.ref, "too-large", detail=detail, advice=advice),))
+
+
+def content_failure(inquiry: Inquiry, name: str) -> str:
+    """The error that the namespace controller last met in this namespace."""
+    namespace = inquiry.peek(Get(kinds.Namespace, None, name)).one
+    failed = condition(namespace, "NamespaceDeletionContentFailure") if namespace else {}
+    return str(failed.get("message", "")) if failed.get("status") == "True" else ""
 
 
 def _blocking(inquiry: Inquiry, owner: Object, namespace: str | None) -> list[Object]:
@@ -67,12 +118,17 @@ def _dependent(inquiry: Inquiry, owner: Object, obj: Object) -> Step:
         return admission.refusals(inquiry, obj, "disown")
     if (refused := admission.refusals(inquiry, obj, "delete")).waits:
         return refused
+    if (full := _too_large(inquiry, obj)).waits:
+        return full
     if min(age(inquiry, owner), inquiry.now - (obj.created or inquiry.now)) < PATIENCE:
         return Step(notes=(f"The garbage collector has yet to delete {obj}.",))
+    detail = "the garbage collector should have deleted it, and may have backed off after errors"
+    if gates := list(dict.fromkeys(g.config for g in matching(inquiry, obj, "DELETE"))):
+        detail += f"; {some_of(gates, 2)} may refuse the collector, though not you"
     blocker = Blocker(
         obj.ref,
         "not-deleting",
-        detail="the garbage collector should have deleted it, and may have backed off after errors",
+        detail=detail,
         remedies=(
             remedies.delete(
                 inquiry.evidence, obj.ref, "Delete it", "It goes for good, as its owner asked."
@@ -123,6 +179,7 @@ def namespace_contents(inquiry: Inquiry, name: str, namespace: Object | None) ->
         notes = [
             f"Once its Pods are gone, it will wait for {text}." for text in finalizer_texts(waiting)
         ]
+        steps += each(lambda obj: volumes.at_stake(inquiry, obj), waiting)
         return combine(*steps, Step(links=tuple(links), notes=tuple(notes)))
     return combine(*steps, Step(links=tuple(scan.objects)))
 
@@ -141,6 +198,8 @@ def not_reached(inquiry: Inquiry, obj: Object) -> Step:
         return Step()
     if (refused := admission.refusals(inquiry, obj, "delete")).waits:
         return refused
+    if (full := _too_large(inquiry, obj, inquiry.once(content_failure, obj.namespace))).waits:
+        return full
     if is_a(obj, kinds.Pod):
         return Step()
     return Step(links=inquiry.once(_remaining_pods, obj.namespace))
@@ -154,11 +213,12 @@ def _uncached_kinds(inquiry: Inquiry) -> Step:
         if not (versions and versions[0].namespaced):
             return Step()
         kind = versions[0].kind
+        if dig(crd, "spec", "conversion", "strategy") != "Webhook":
+            return conversion.dropped(inquiry, kind)
         return conversion.failing(inquiry, Listing(kind, metadata_only=True), kind.api_version)
 
     crds = inquiry.ask(Listing(kinds.CustomResourceDefinition)).objects
-    converted = (crd for crd in crds if dig(crd, "spec", "conversion", "strategy") == "Webhook")
-    return combine(*each(check, converted))
+    return combine(*each(check, crds))
 
 
 def unavailable_apis(inquiry: Inquiry, group: str | None = None) -> Step:
@@ -224,7 +284,7 @@ def finalizer_texts(objects: Sequence[Object], most: int = 3) -> list[str]:
     holders: dict[str, list[Object]] = {}
     for obj in objects:
         for finalizer in obj.finalizers:
-            if not builtin.is_builtin_finalizer(finalizer):
+            if finalizer not in builtin.BUILTIN:
                 holders.setdefault(finalizer, []).append(obj)
     ranked = sorted(holders.items(), key=lambda item: -len(item[1]))
     texts = [f"finalizer {finalizer} on {some_of(held, 1)}" for finalizer, held in ranked[:most]]

@@ -1,6 +1,9 @@
-"""Kinds that cannot be read or written because their conversion webhook does not answer."""
+"""Kinds that cannot be read or written because they cannot be converted."""
 
 from __future__ import annotations
+
+import re
+from dataclasses import replace
 
 from finis import kinds
 from finis._base.groups import is_custom
@@ -13,16 +16,29 @@ from finis._graph.fields import entries
 from finis._graph.inquiry import Answer, Get, Inquiry, Listing, each
 
 _CRD = kinds.CustomResourceDefinition
+_DROPPED = re.compile(r"convert CR from an invalid group/version: ([a-z0-9.-]+)/([a-z0-9-]+)")
 
 
 def is_conversion_failure(message: str) -> bool:
-    return "conversion webhook for " in message
+    return "conversion webhook for " in message or bool(_DROPPED.search(message))
+
+
+def dropped(inquiry: Inquiry, kind: Kind, namespace: str | None = None) -> Step:
+    """The blocker, if an object of this kind is stored in a version that its CRD has dropped."""
+    failure = inquiry.peek(Listing(kind, namespace, metadata_only=True)).failure
+    return blocked(inquiry, kind, failure) if _DROPPED.search(failure) else Step()
 
 
 def blocked(inquiry: Inquiry, kind: Kind, failure: str) -> Step:
     crd = _definition(inquiry, kind)
     name = inquiry.evidence.versions(kind)[0].name
     ref = crd.ref if crd else Ref(_CRD.api_version, _CRD.kind, None, name)
+    if match := _DROPPED.search(failure):
+        detail = (
+            f"objects are stored as {match[2]}, which it no longer declares, and cannot be read"
+        )
+        remedy = remedies.restore_version(inquiry.evidence, ref, match[2])
+        return Step((Blocker(ref, "stored-version", detail=detail, remedies=(remedy,)),))
     blocker = Blocker(
         ref,
         "conversion-webhook",
@@ -69,6 +85,4 @@ def _definition(inquiry: Inquiry, kind: Kind) -> Object | None:
 
 
 def _in_version(question: Get | Listing, kind: Kind) -> Get | Listing:
-    if isinstance(question, Get):
-        return Get(kind, question.namespace, question.name)
-    return Listing(kind, question.namespace, question.metadata_only)
+    return replace(question, kind=kind)

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from finis import kinds
 from finis._base import builtin
+from finis._base.groups import is_custom
 from finis._base.kind import Kind
-from finis._base.objects import Object, Ref
+from finis._base.objects import Object, Ref, view
 from finis._base.resource import Unseen
 from finis._diagnosis.command import merge
 from finis._diagnosis.result import Blocker, Diagnosis, Remedy
-from finis._diagnosis.rules import admission, contents, conversion, remedies, waits
+from finis._diagnosis.rules import admission, contents, conversion, overdue, remedies, waits
 from finis._diagnosis.rules.forecast import forecast
 from finis._diagnosis.rules.step import Refusal, Step
 from finis._graph.inquiry import Evidence, Get, Inquiry, Missing, Question, each
@@ -54,10 +55,21 @@ def _diagnose(inquiry: Inquiry, target: Object | Ref) -> Diagnosis:
 
 
 def _found(inquiry: Inquiry, obj: Object) -> Diagnosis:
-    first = _step(inquiry, obj) if obj.deleting else forecast(inquiry, obj)
-    blockers, notes = _roots(inquiry, obj.ref, obj, first)
+    real = _behind(inquiry, obj)
+    first = _step(inquiry, real) if obj.deleting else forecast(inquiry, real)
+    blockers, notes = _roots(inquiry, real.ref, real, first)
     age = contents.age(inquiry, obj) if obj.deleting else None
     return Diagnosis(obj.ref, bool(obj.deleting), blockers, _unseen(inquiry), True, age, notes)
+
+
+def _behind(inquiry: Inquiry, obj: Object) -> Object:
+    """An API may show a Namespace as a kind of its own, with its UID, as OpenShift's Project."""
+    if obj.namespace or not is_custom(obj.kind) or not inquiry.evidence.versions(kinds.Namespace):
+        return obj
+    answer = inquiry.peek(Get(kinds.Namespace, None, obj.name))
+    if answer.unseen and obj.labels.get("kubernetes.io/metadata.name") == obj.name:
+        return view(obj, kinds.Namespace)
+    return answer.one if answer.one and answer.one.uid == obj.uid else obj
 
 
 def _unread(inquiry: Inquiry, ref: Ref, first: Step) -> Diagnosis:
@@ -89,7 +101,7 @@ def _roots(
     missing: list[Question] = []
     queue = [origin]
     for uid in queue:
-        for link in steps[uid].links:
+        for link in (*steps[uid].links, *steps[uid].leads):
             if link.uid not in steps:
                 try:
                     steps[link.uid] = _step(inquiry, link)
@@ -100,6 +112,8 @@ def _roots(
                 queue.append(link.uid)
     if missing:
         raise Missing(missing)
+    steps |= overdue.unexplained(inquiry, origin, objects, steps)
+    steps |= _with_precautions(inquiry, steps)
 
     def placed(blocker: Blocker, uid: str) -> Blocker:
         path = []
@@ -123,9 +137,40 @@ def _roots(
             blocker = replace(blocker, path=(refusal.subject.ref,))
         gates.setdefault(blocker.object, []).append(refusal._replace(blocker=placed(blocker, uid)))
     for alike in gates.values():
-        found.append(replace(alike[0].blocker, remedies=remedies.get_past(inquiry.evidence, alike)))
+        # A precaution is among the blocker's remedies already, and stays ahead of the rest.
+        ways = [r for refusal in alike for r in refusal.blocker.remedies if r.precaution]
+        ways += remedies.get_past(inquiry.evidence, alike)
+        found.append(replace(alike[0].blocker, remedies=tuple(dict.fromkeys(ways))))
     notes = list(dict.fromkeys(note for step in steps.values() for note in step.notes))
     return _distinct(found), tuple(notes[:_MOST_NOTES])
+
+
+def _with_precautions(inquiry: Inquiry, steps: Mapping[str, Step]) -> dict[str, Step]:
+    """Where ending a wait would destroy a volume, the first remedy keeps it."""
+    kept: dict[str, dict[Remedy, None]] = {}
+    for start in (uid for uid, step in steps.items() if step.volumes):
+        keep = dict.fromkeys(
+            remedies.keep_volume(inquiry.evidence, v.ref) for v in steps[start].volumes
+        )
+        queue, seen = [start], {start}
+        for uid in queue:
+            kept.setdefault(uid, {}).update(keep)
+            onward = {obj.uid for obj in (*steps[uid].links, *steps[uid].leads)} - seen
+            seen |= onward
+            queue += onward
+
+    def careful(step: Step, keep: Iterable[Remedy]) -> Step:
+        first = _merged(keep)
+
+        def after(blocker: Blocker) -> Blocker:
+            return replace(blocker, remedies=(*first, *blocker.remedies))
+
+        return step._replace(
+            blockers=tuple(after(b) if b.remedies else b for b in step.blockers),
+            refusals=tuple(r._replace(blocker=after(r.blocker)) for r in step.refusals),
+        )
+
+    return {uid: careful(steps[uid], keep) for uid, keep in kept.items() if steps[uid].waits}
 
 
 def _cycle(
@@ -216,7 +261,7 @@ def _merged(offered: Iterable[Remedy]) -> tuple[Remedy, ...]:
     for remedy in offered:
         alike.setdefault((remedy.purpose, remedy.risk), []).append(remedy)
     return tuple(
-        Remedy(purpose, command, risk)
-        for (purpose, risk), found in alike.items()
+        replace(found[0], _command=command)
+        for found in sorted(alike.values(), key=lambda found: not found[0].precaution)
         for command in merge((remedy._command for remedy in found), most=len(found))
     )

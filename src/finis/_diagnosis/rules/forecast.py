@@ -6,8 +6,8 @@ from finis import kinds
 from finis._base import builtin
 from finis._base.objects import Object
 from finis._diagnosis.result import Blocker
-from finis._diagnosis.rules import admission, contents, owner, remedies, waits
-from finis._diagnosis.rules.step import Step
+from finis._diagnosis.rules import admission, contents, owner, remedies, volumes, waits
+from finis._diagnosis.rules.step import Step, combine
 from finis._graph.fields import condition, dig, is_a
 from finis._graph.inquiry import Get, Inquiry, Scan, each
 
@@ -37,7 +37,7 @@ def forecast(inquiry: Inquiry, obj: Object) -> Step:
         ),
         remedies=(remedies.delete_and_wait(inquiry.evidence, obj.ref),),
     )
-    return Step((blocker,), notes=tuple(notes))
+    return combine(Step((blocker,), notes=tuple(notes)), volumes.at_stake(inquiry, obj))
 
 
 def _finalizer(inquiry: Inquiry, obj: Object, finalizer: str) -> list[str]:

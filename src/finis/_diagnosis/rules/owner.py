@@ -107,6 +107,8 @@ def _traces(inquiry: Inquiry, who: Releaser, added: str, domain: str, place: str
     if workload:
         evidence += [f"workload: {workload}, {_workload_text(inquiry, workload)}"]
     evidence += who.evidence
+    if who.denied:
+        evidence += [f"rbac: {who.denied} may not update it, so it cannot remove the finalizer"]
     if manager and not name and not workload:
         evidence += [f'name: "{manager}" is a default that many controllers share']
 

@@ -12,8 +12,11 @@ from finis._diagnosis.result import Blocker
 from finis._diagnosis.rules import admission, remedies
 from finis._diagnosis.rules.reports import said
 from finis._diagnosis.rules.step import Step, combine
+from finis._diagnosis.rules.users import used_by
 from finis._graph.fields import condition, dig, entries, grace_period, moment
 from finis._graph.inquiry import Get, Inquiry, Listing, each
+
+POD_GROUP = "scheduling.k8s.io/podgroup-protection"
 
 
 def shutdown(inquiry: Inquiry, pod: Object) -> Step:
@@ -85,7 +88,7 @@ def claim_users(inquiry: Inquiry, claim: Object) -> Step:
         if dig(pod, "status", "phase") in ("Succeeded", "Failed"):
             detail = f"it has ended, but holds {claim} until it is deleted"
         risk = "Its containers stop, and the claim then goes, perhaps with its data."
-        return _used_by(inquiry, pod, builtin.CLAIM_PROTECTION, detail, "Delete the Pod", risk)
+        return used_by(inquiry, pod, builtin.CLAIM_PROTECTION, detail, "Delete the Pod", risk)
 
     return combine(*each(user, mounts.get(claim.name, ())))
 
@@ -115,7 +118,7 @@ def volume_users(inquiry: Inquiry, volume: Object) -> Step:
     if dig(whole, "spec", "persistentVolumeReclaimPolicy") != "Retain":
         risk = "Pods can no longer mount it, and the volume's data is destroyed."
     detail = f"it is bound to {volume}, and nobody has deleted it"
-    return _used_by(inquiry, claim, builtin.VOLUME_PROTECTION, detail, "Delete the claim", risk)
+    return used_by(inquiry, claim, builtin.VOLUME_PROTECTION, detail, "Delete the claim", risk)
 
 
 def class_users(inquiry: Inquiry, attributes: Object) -> Step:
@@ -134,7 +137,7 @@ def class_users(inquiry: Inquiry, attributes: Object) -> Step:
     ]
     detail = f"it uses {attributes}; give it another class, or delete it"
     words = (builtin.CLASS_PROTECTION, detail, "Delete it", "Its data may be destroyed.")
-    return combine(*each(lambda user: _used_by(inquiry, user, *words), users))
+    return combine(*each(lambda user: used_by(inquiry, user, *words), users))
 
 
 def device_users(inquiry: Inquiry, claim: Object) -> Step:
@@ -148,27 +151,21 @@ def device_users(inquiry: Inquiry, claim: Object) -> Step:
             return Step()
         detail = f"it reserves {claim}, and nobody has deleted it"
         words = (detail, "Delete the Pod", "Its containers stop.")
-        return _used_by(inquiry, pod, builtin.DEVICE_PROTECTION, *words)
+        return used_by(inquiry, pod, builtin.DEVICE_PROTECTION, *words)
 
     reservations = entries(whole, "status", "reservedFor")
     return combine(*each(user, (r for r in reservations if r.get("resource") == "pods")))
 
 
-def _used_by(
-    inquiry: Inquiry, user: Object, finalizer: str, detail: str, purpose: str, risk: str
-) -> Step:
-    """A user that is on its way out is a link, and any other is the root."""
-    if user.deleting:
-        return Step(links=(user,))
-    if user.namespace:
-        namespace = inquiry.peek(Get(kinds.Namespace, None, user.namespace)).one
-        if namespace and namespace.deleting:
-            return Step(links=(user,))
-    advice = ""
-    if owner := user.controller:
-        advice = f"It belongs to {owner.kind} {owner.name}, which may replace it: stop that first."
-    remedy = remedies.delete(inquiry.evidence, user.ref, purpose, risk)
-    return Step((Blocker(user.ref, "in-use", finalizer, (), detail, None, (), (remedy,), advice),))
+def group_members(inquiry: Inquiry, group: Object) -> Step:
+    members = [
+        pod
+        for pod in inquiry.ask(Listing(kinds.Pod, group.namespace)).objects
+        if dig(pod, "spec", "schedulingGroup", "podGroupName") == group.name
+        and dig(pod, "status", "phase") not in ("Succeeded", "Failed")
+    ]
+    words = (f"it is in {group}, and has not ended", "Delete the Pod", "Its containers stop.")
+    return combine(*each(lambda pod: used_by(inquiry, pod, POD_GROUP, *words), members))
 
 
 def _through(link: Object, step: Step) -> Step:

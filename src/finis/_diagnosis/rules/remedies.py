@@ -7,27 +7,120 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from finis import kinds
+from finis import kinds, names
 from finis._base.builtin import is_builtin_finalizer
 from finis._base.kind import Kind
+from finis._base.known_finalizers import known_finalizer
 from finis._base.objects import Object, Ref
 from finis._diagnosis.command import Command
 from finis._diagnosis.result import Remedy
 from finis._diagnosis.rules.step import Refusal
 from finis._graph.fields import is_a
 from finis._graph.inquiry import Evidence
+from finis._graph.protection import Protection
+from finis._graph.rbac import Account
 
 # More objects than this are exempted from a webhook by their namespace rather than their UIDs.
 _FEW = 5
-_LEAK = "Whatever it would have removed is left behind."
-_NEEDLESS_LEAK = "Whatever it would have removed is left behind, and its controller may yet run."
+_RBAC = "rbac.authorization.k8s.io"
+EXEMPTION = "let-deletion-finish-"
 
 
 def sweep(evidence: Evidence, obj: Object, finalizer: str, *, orphaned: bool = True) -> Remedy:
     unsafe = ("--unsafe",) if is_builtin_finalizer(finalizer) else ()
     options = ("--finalizer", finalizer, "--terminating", *unsafe)
     command = _on(evidence, ("finis", "sweep"), obj.ref, *options)._replace(takes_type=True)
-    return Remedy("Abandon the cleanup", command, _LEAK if orphaned else _NEEDLESS_LEAK)
+    return Remedy("Abandon the cleanup", command, _leak(obj, finalizer, orphaned))
+
+
+def _leak(obj: Object, finalizer: str, orphaned: bool) -> str:
+    known = known_finalizer(finalizer, obj.kind.kind)
+    leak = "Whatever it would have removed is left behind."
+    if known:
+        leak = f"{known.leaks[0].upper()}{known.leaks[1:]}."
+    return leak if orphaned else f"{leak} Its controller may yet run."
+
+
+def keep_volume(evidence: Evidence, volume: Ref) -> Remedy:
+    return Remedy(
+        "Keep the volume's data, which going on would destroy",
+        _patch(evidence, volume, "merge", {"spec": {"persistentVolumeReclaimPolicy": "Retain"}}),
+        "The disk stays, and is billed, until you delete it yourself.",
+        precaution=True,
+    )
+
+
+def resume(evidence: Evidence, ref: Ref, patch: object) -> Remedy:
+    return Remedy(
+        "Lift the pause",
+        _patch(evidence, ref, "merge", patch),
+        "Its controller acts again and runs the cleanup, which someone may have meant to prevent.",
+    )
+
+
+def allow(evidence: Evidence, account: Account, obj: Object, *, cluster_wide: bool) -> Remedy:
+    """`cluster_wide` is for a namespace that is terminating, and so takes no new RoleBinding."""
+    resource = evidence.versions(obj.kind)[0]
+    scope, place = ("Cluster", {}) if cluster_wide else ("", {"namespace": obj.namespace})
+    name = f"{EXEMPTION}{account.namespace}:{account.name}:{resource.name}"
+    head = {"apiVersion": f"{_RBAC}/v1", "metadata": {"name": name, **place}}
+    rule = {
+        "apiGroups": [obj.kind.group],
+        "resources": [resource.plural, f"{resource.plural}/status"],
+        "verbs": ["get", "list", "watch", "update", "patch"],
+    }
+    binding = {
+        "roleRef": {"apiGroup": _RBAC, "kind": f"{scope}Role", "name": name},
+        "subjects": [{"kind": "ServiceAccount", **account._asdict()}],
+    }
+    items = [
+        {**head, "kind": f"{scope}Role", "rules": [rule]},
+        {**head, "kind": f"{scope}RoleBinding", **binding},
+    ]
+    body = _json({"apiVersion": "v1", "kind": "List", "items": items})
+    where = "every namespace" if cluster_wide else "this namespace"
+    return Remedy(
+        "Give it the right back",
+        Command(("kubectl", "apply"), options=("-f", "-", *evidence.flags), stdin=body),
+        f"It may change that kind in {where} until you delete the role. A cleanup may need more.",
+    )
+
+
+def stop_waiting_for_dependents(evidence: Evidence, owner: Ref) -> Remedy:
+    return Remedy(
+        "Let the owner go first",
+        _on(evidence, ("kubectl", "delete"), owner, "--cascade=background", "--wait=false"),
+        "It is removed before its dependents, which are still deleted. No cleanup is skipped.",
+    )
+
+
+def remove_finalize_hook(evidence: Evidence, controller: Ref) -> Remedy:
+    return Remedy(
+        "Remove the finalize hook",
+        _patch(evidence, controller, "merge", {"spec": {"hooks": {"finalize": None}}}),
+        "Every parent is released without its cleanup. `finis metacontroller` must be running.",
+    )
+
+
+def restore_version(evidence: Evidence, crd: Ref, version: str) -> Remedy:
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    entry = {"name": version, "served": False, "storage": False, "schema": schema}
+    return Remedy(
+        "Declare the version again",
+        _patch(evidence, crd, "json", [{"op": "add", "path": "/spec/versions/-", "value": entry}]),
+        "If the versions differ and nothing converts them, objects lose fields if written back.",
+    )
+
+
+def unprotect(evidence: Evidence, protection: Protection) -> Remedy:
+    ref = protection.object
+    return Remedy(
+        "Lift the protection",
+        Command(
+            ("finis", "unprotect"), protection.type, (ref.name,), ref.namespace, evidence.flags
+        ),
+        "Someone protected it on purpose, and it can then be deleted for good.",
+    )
 
 
 def scale_up(evidence: Evidence, workload: Ref) -> Remedy:
@@ -107,20 +200,19 @@ def finalize_namespace(evidence: Evidence, namespace: Object, finalizer: str) ->
     return Remedy(
         "Abandon the cleanup",
         Command(("kubectl", "replace"), options=options, stdin=_json(body)),
-        _NEEDLESS_LEAK,
+        _leak(namespace, finalizer, orphaned=False),
     )
 
 
 def get_past(evidence: Evidence, refusals: Sequence[Refusal]) -> tuple[Remedy, ...]:
     """Ways past one webhook configuration or policy, for all the writes that it rejects."""
     gate = refusals[0].blocker.object
-    if gate.uid is None:
-        return ()
+    # An exemption would weaken every protection, and `finis protect` would take it out again.
+    if gate.uid is None or gate.name == names.PROTECT_POLICY:
+        return tuple(dict.fromkeys(r for refusal in refusals for r in refusal.blocker.remedies))
     expression = f"!({_writes(refusals)})"
     digest = hashlib.sha256(expression.encode()).hexdigest()[:8]
-    exemption = {
-        "matchConditions": [{"name": f"let-deletion-finish-{digest}", "expression": expression}]
-    }
+    exemption = {"matchConditions": [{"name": f"{EXEMPTION}{digest}", "expression": expression}]}
     hooks = sorted({refusal.hook for refusal in refusals if refusal.hook})
     patch = (
         {"webhooks": [{"name": h, **exemption} for h in hooks]} if hooks else {"spec": exemption}

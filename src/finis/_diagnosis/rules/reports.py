@@ -10,10 +10,11 @@ import msgspec
 from finis import kinds, names
 from finis._base.objects import Object
 from finis._diagnosis.result import Said
-from finis._graph.fields import dig, entries, is_a, moment
+from finis._graph.fields import deleted_at, dig, entries, is_a, moment
 from finis._graph.inquiry import Get, Inquiry, Listing
 
 _MOST = 3
+_MESSAGES = ("error", "detachError", "failureMessage", "errorMessage", "lastError", "message")
 _HEALTHY_WHEN_TRUE = ("Ready", "Available", "Synced", "Healthy", "Established", "Accepted")
 _HEALTHY_WHEN_FALSE = ("Degraded", "Failed", "Failure", "Error", "Stalled", "Pressure")
 
@@ -67,7 +68,9 @@ def reports(inquiry: Inquiry, namespace: str | None) -> Reports:
 
 
 def said(inquiry: Inquiry, obj: Object) -> tuple[Said, ...]:
-    """A finis controller's reason, then Warning Events, then conditions that tell of trouble."""
+    """A finis controller's reason, Warning Events, other Events since the deletion began, and
+    conditions that tell of trouble.
+    """
     questions = sources(obj)
     inquiry.need(*questions)
     whole = inquiry.ask(questions[1]).one if questions[1:] else None
@@ -83,17 +86,24 @@ def said(inquiry: Inquiry, obj: Object) -> tuple[Said, ...]:
                 ours.append(Said(type_.removeprefix(names.REASON_CONDITION), *words))
         elif any(words) and _is_news(obj, type_, str(entry.get("status"))):
             others.append(Said(f"condition {type_}", *words))
-    for key in ("error", "message"):
-        if isinstance(text := dig(status, key), str) and text:
+    for key in _MESSAGES:
+        text = dig(status, key, "message") or dig(status, key)
+        if isinstance(text, str) and text:
             others.append(Said(f"status.{key}", str(dig(status, "reason") or ""), text))
-    warnings = [
-        Said(f"Event from {r.reporter}" if r.reporter else "Event", r.reason, r.message)
-        for r in inquiry.once(reports, obj.namespace).about.get(obj.uid, ())
-        if r.warning
-    ]
+    about = inquiry.once(reports, obj.namespace).about.get(obj.uid, ())
+    began = deleted_at(obj)
+
+    def events(*, warning: bool) -> list[Said]:
+        found = (
+            Said(f"Event from {r.reporter}" if r.reporter else "Event", r.reason, r.message)
+            for r in about
+            if r.warning == warning and (warning or (began and r.time >= began))
+        )
+        return list(dict.fromkeys(found))[:_MOST]
+
     # Controllers often say the same in a condition and in an Event.
     distinct: dict[str, Said] = {}
-    for entry_ in (*ours, *list(dict.fromkeys(warnings))[:_MOST], *others[:_MOST]):
+    for entry_ in (*ours, *events(warning=True), *events(warning=False), *others[:_MOST]):
         distinct.setdefault(entry_.message or entry_.reason, entry_)
     return tuple(distinct.values())
 

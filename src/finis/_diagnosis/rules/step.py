@@ -20,19 +20,27 @@ class Refusal(NamedTuple):
     operation: str
     hook: str
     dead: bool
+    # Whether it fails the write whoever makes it, as one that is down does.
+    binds_all: bool = False
 
 
 class Step(NamedTuple):
-    """A blocker's `path` starts after the object whose step this is."""
+    """A blocker's `path` starts after the object whose step this is.
+
+    It is known to wait for its `links`, and appears to wait for its `leads`. `volumes` are
+    destroyed once it goes on.
+    """
 
     blockers: tuple[Blocker, ...] = ()
     links: tuple[Object, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     notes: tuple[str, ...] = ()
+    leads: tuple[Object, ...] = ()
+    volumes: tuple[Object, ...] = ()
 
     @property
     def waits(self) -> bool:
-        return bool(self.blockers or self.links or self.refusals)
+        return bool(self.blockers or self.links or self.refusals or self.leads)
 
 
 def combine(*steps: Step) -> Step:
@@ -43,4 +51,6 @@ def combine(*steps: Step) -> Step:
         tuple(link for step in steps for link in step.links),
         tuple(refusal for step in steps for refusal in step.refusals),
         tuple(note for step in steps for note in step.notes),
+        tuple(lead for step in steps for lead in step.leads),
+        tuple(volume for step in steps for volume in step.volumes),
     )

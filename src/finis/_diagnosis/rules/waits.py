@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from finis import kinds, names
+from finis import kinds
 from finis._base import builtin
 from finis._base.objects import Object, Ref
 from finis._base.text import duration
-from finis._diagnosis.result import Blocker, FinalizerOwner, Said, awaits_release
-from finis._diagnosis.rules import admission, contents, conversion, owner, pods, remedies
-from finis._diagnosis.rules.reports import said, sources
+from finis._diagnosis.result import Blocker, FinalizerOwner
+from finis._diagnosis.rules import (
+    admission,
+    contents,
+    foreign,
+    owner,
+    pods,
+    remedies,
+    users,
+    volumes,
+)
+from finis._diagnosis.rules.reports import said
 from finis._diagnosis.rules.step import Step, combine
-from finis._graph import managers
 from finis._graph.fields import dig, is_a
 from finis._graph.inquiry import Get, Inquiry, each
 from finis._graph.workloads import read_lease
@@ -26,12 +34,18 @@ FOLLOWED: dict[str, Callable[[Inquiry, Object], Step]] = {
     builtin.VOLUME_PROTECTION: pods.volume_users,
     builtin.CLASS_PROTECTION: pods.class_users,
     builtin.DEVICE_PROTECTION: pods.device_users,
+    builtin.SERVICE_CIDR: users.addresses,
+    pods.POD_GROUP: pods.group_members,
 }
 # Storage drivers keep these on a volume for as long as it has a claim.
 _AFTER_CLAIM = (builtin.VOLUME_RECLAIM, builtin.CSI_RECLAIM, "external-attacher/")
 
 
 def step(inquiry: Inquiry, obj: Object) -> Step:
+    return combine(*each(lambda rule: rule(inquiry, obj), (_awaited, volumes.at_stake)))
+
+
+def _awaited(inquiry: Inquiry, obj: Object) -> Step:
     if not obj.deleting:
         return contents.not_reached(inquiry, obj)
     if (stranded := _stranded(inquiry, obj)).waits:
@@ -70,25 +84,22 @@ def _held(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
     after_claim = is_a(obj, kinds.PersistentVolume) and finalizer.startswith(_AFTER_CLAIM)
     if after_claim and (claim := pods.volume_users(inquiry, obj)).waits:
         return claim
-    if not applies(finalizer, obj):
-        return _foreign(inquiry, obj, finalizer)
+    # A load balancer's controller is the cloud's, unless a workload in the cluster does the job.
+    if not applies(finalizer, obj) or (
+        finalizer == builtin.LOAD_BALANCER and owner.verdict(inquiry, obj, finalizer).workload
+    ):
+        return foreign.step(inquiry, obj, finalizer)
     if finalizer in FOLLOWED:
         waiting = FOLLOWED[finalizer](inquiry, obj)
     else:
         waiting = pods.shutdown(inquiry, obj) if finalizer == builtin.JOB_TRACKING else Step()
     preferred = inquiry.evidence.versions(obj.kind)[0].kind.api_version
-    refused = _release(inquiry, obj, finalizer, preferred)
+    refused = foreign.release(inquiry, obj, finalizer, preferred)
     if waiting.waits:
         # A webhook that denies the release now may just be agreeing that it is too early.
-        dead = tuple(refusal for refusal in refused.refusals if refusal.dead)
+        dead = tuple(refusal for refusal in refused.refusals if refusal.binds_all)
         return combine(waiting, refused._replace(refusals=dead))
     return refused if refused.waits else combine(waiting, _unexplained(inquiry, obj, finalizer))
-
-
-def _release(inquiry: Inquiry, obj: Object, finalizer: str, version: str | None) -> Step:
-    """What keeps a controller that uses this API version from taking its finalizer off."""
-    unread = conversion.failing(inquiry, Get(obj.kind, obj.namespace, obj.name), version)
-    return unread if unread.waits else admission.refusals(inquiry, obj, "release", finalizer)
 
 
 def _unexplained(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
@@ -128,60 +139,6 @@ def _unexplained(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
     return Step((blocker,))
 
 
-def _foreign(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
-    refused = _release(inquiry, obj, finalizer, managers.author(obj, finalizer).version)
-    if refused.blockers or any(refusal.dead for refusal in refused.refusals):
-        return refused
-    inquiry.need(*sources(obj))
-    verdict = owner.verdict(inquiry, obj, finalizer)
-    heard = said(inquiry, obj)
-    state = verdict.owner.state
-    notes = refused.notes
-    if refused.refusals:
-        # The dry run was ours. A webhook may well let the finalizer's own controller through.
-        if state != "alive" or any(admission.refused_by(entry.message) for entry in heard):
-            return refused
-        gate = refused.refusals[0].blocker.object
-        notes += (f"{gate} would not let you remove {finalizer}; it may let its controller.",)
-    offered = []
-    if state != "alive":
-        if verdict.stopped:
-            offered.append(remedies.scale_up(inquiry.evidence, verdict.stopped.ref))
-        offered.append(remedies.sweep(inquiry.evidence, obj, finalizer, orphaned=state == "gone"))
-    detail = awaits_release(finalizer)
-    if builtin.is_builtin_finalizer(finalizer):
-        detail = "Kubernetes never releases this finalizer from this place"
-    elif finalizer.startswith(names.HOLD_FINALIZER):
-        detail = "it is kept for the cleanup of other objects, and let go when they are gone"
-    advice = _advice(inquiry, obj, verdict, heard)
-    blocker = Blocker(
-        obj.ref, "finalizer", finalizer, (), detail, verdict.owner, heard, tuple(offered), advice
-    )
-    return Step((blocker,), notes=notes)
-
-
-def _advice(
-    inquiry: Inquiry, obj: Object, verdict: owner.Verdict, heard: tuple[Said, ...] = ()
-) -> str:
-    manager = verdict.owner.manager
-    name = manager if manager and not managers.is_generic(manager) else "its controller"
-    if verdict.owner.state == "alive":
-        if any((entry.source, entry.reason) == (manager, "Blocked") for entry in heard):
-            return f"Do what {name} said: it is blocked until someone acts."
-        return f"Give {name} time, or see what stops it in the log of {verdict.workload or name}."
-    if verdict.stopped:
-        return ""
-    if verdict.workload:
-        return f"Get {verdict.workload} running, and it will finish the cleanup."
-    if verdict.owner.state == "unknown":
-        return f"Find out whether {name} runs, in the cluster or outside it; if not, start it."
-    if obj.namespace:
-        namespace = inquiry.peek(Get(kinds.Namespace, None, obj.namespace)).one
-        if namespace and namespace.deleting:
-            return f"Run {name} in another namespace; {obj.namespace} accepts no new objects."
-    return f"Run {name} again, and it will finish the cleanup."
-
-
 def _namespace(inquiry: Inquiry, obj: Object) -> Step:
     """A namespace has a second list of finalizers, in its spec."""
     answer = inquiry.ask(Get(kinds.Namespace, None, obj.name))
@@ -197,7 +154,9 @@ def _namespace(inquiry: Inquiry, obj: Object) -> Step:
         refused = admission.refusals(inquiry, whole, "finalize", finalizers[0])
         early = any(step.waits for step in steps)
         steps.append(
-            refused._replace(refusals=tuple(r for r in refused.refusals if r.dead or not early))
+            refused._replace(
+                refusals=tuple(r for r in refused.refusals if r.binds_all or not early)
+            )
         )
     for finalizer in finalizers:
         if finalizer != builtin.NAMESPACE:
@@ -210,7 +169,7 @@ def _namespace(inquiry: Inquiry, obj: Object) -> Step:
                 detail="it waits for its controller to release this entry of spec.finalizers",
                 owner=verdict.owner,
                 remedies=() if verdict.owner.state == "alive" else (abandon,),
-                advice=_advice(inquiry, whole, verdict),
+                advice=foreign.advice(inquiry, whole, verdict),
             )
             steps.append(Step((blocker,)))
     return combine(*steps)
