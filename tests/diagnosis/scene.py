@@ -108,6 +108,10 @@ class Scene:
         for obj in objects:
             eventually(lambda o=obj: "deletionTimestamp" in self.read(o)["metadata"])
 
+    def await_age(self, timestamp, seconds):
+        then = datetime.fromisoformat(timestamp) + timedelta(seconds=seconds)
+        eventually(lambda: datetime.now(UTC) > then)
+
     def await_gone(self, *objects):
         for obj in objects:
             eventually(lambda o=obj: self.read(o) is None)

@@ -24,6 +24,7 @@ class Expect(NamedTuple):
     check: object = None
     remedy: int = 0
     at_once: int | None = None
+    exists: bool | None = True
 
 
 def situation(wave=0):

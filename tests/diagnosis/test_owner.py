@@ -168,7 +168,8 @@ def test_evidence_and_remedies_fit_the_workload():
     assert (
         "CrashLoopBackOff after 41 restarts" in blocker_with(deployment(), pod()).owner.evidence[2]
     )
-    first, last = blocker_with(deployment(replicas=0)).remedies
+    first, allow, last = blocker_with(deployment(replicas=0)).remedies
+    assert "default:buckets.example.com" in allow.command
     assert first.command == "kubectl scale deployments.apps/bucket-operator -n system --replicas=1"
     assert last.command == (
         f"finis sweep buckets.example.com/logs -n shop --finalizer {FINALIZER} --terminating"
@@ -187,7 +188,7 @@ def test_said_has_the_finis_reason_then_warnings_then_troubled_conditions():
     about = {"involvedObject": {"uid": "ours"}}
     events = [
         event(500, type="Warning", reason="Failed", message="not empty", **about),
-        event(501, type="Normal", reason="Started", **about),
+        event(700, type="Normal", reason="Started", **about),
         event(502, type="Warning", reason="OfANamesake", involvedObject={"uid": "theirs"}),
     ]
     said = blocker_with(*events, meta=meta, status={"conditions": conditions}).said

@@ -47,7 +47,7 @@ def pod(world, deleted=None, grace=30, volumes=(), phase="Running", **meta):
     )
 
 
-def claim(world, name="data", deleted=60, **meta):
+def claim(world, name="data", deleted=50, **meta):
     meta["finalizers"] = [builtin.CLAIM_PROTECTION]
     return world.add(kinds.PersistentVolumeClaim, name, deleted=deleted, meta=meta)
 
@@ -68,10 +68,16 @@ def test_any_graph_of_owners_gives_its_reachable_finalizers_and_cycles(edges, he
         )
         for n in range(7)
     ]
-    reaches = {edge for edge, block in edges.items() if block}
-    for middle in range(7):
-        reaches |= {(a, d) for a, b in reaches for c, d in reaches if b == c == middle}
-    reachable = {0} | {below for above, below in reaches if above == 0}
+
+    def closure(pairs):
+        for middle in range(7):
+            pairs = pairs | {(a, d) for a, b in pairs for c, d in pairs if b == c == middle}
+        return pairs
+
+    # A cleanup is followed to every dependent that is terminating, but that closes no cycle.
+    followed = {edge for edge, block in edges.items() if block or edge[0] in held}
+    reaches = closure({edge for edge, block in edges.items() if block})
+    reachable = {0} | {below for above, below in closure(followed) if above == 0}
     diagnosis = world.why(objects[0])
     assert causes(diagnosis) == sorted(
         [(str(n), "finalizer") for n in reachable & held]
@@ -80,7 +86,7 @@ def test_any_graph_of_owners_gives_its_reachable_finalizers_and_cycles(edges, he
     for blocker in diagnosis.blockers:
         assert blocker.remedies
         chain = [0, *(int(ref.name) for ref in blocker.path), int(blocker.object.name)]
-        assert chain == [0, 0] or all(edges[link] for link in pairwise(chain))
+        assert chain == [0, 0] or set(pairwise(chain)) <= followed
 
 
 def test_depth_is_not_bounded_by_the_stack(world):
@@ -103,8 +109,8 @@ def test_a_live_dependent_with_another_living_owner_never_is(world):
     meta = {"ownerReferences": [owner("top"), owner("other")], "finalizers": [FINALIZER]}
     world.add(kinds.Secret, "child", meta=meta)
     diagnosis = world.why(foreground(world, "top", deleted=900))
-    assert not diagnosis.blockers
-    assert "Nothing blocks it any more" in str(diagnosis)
+    assert causes(diagnosis) == [("top", "unexplained")]
+    assert "That is overdue, and finis cannot tell why." in str(diagnosis)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +230,7 @@ def test_a_namespaces_stale_conditions_are_not_believed(world):
     ]
     spec, status = {"finalizers": ["kubernetes"]}, {"conditions": stale}
     namespace = world.add(kinds.Namespace, "shop", deleted=600, spec=spec, status=status)
-    assert world.why(namespace).blockers == ()
+    assert causes(world.why(namespace)) == [("shop", "unexplained")]
 
 
 def test_an_api_that_is_down_is_named_by_discovery_alone_and_proves_no_absence(world):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from finis._base.errors import ApiError
-from tests.diagnosis import admission_situations  # noqa: F401 (it adds to WAVES)
+from tests.diagnosis import admission_situations, further_situations  # noqa: F401 (they add to WAVES)
 from tests.diagnosis.scene import Scene, blockers_of
 from tests.diagnosis.situations import WAVES
 from tests.support import eventually
@@ -19,8 +19,10 @@ def play(plane, build, earlier):
     with Scene(plane) as scene:
         expected = build(scene)
         diagnosis = scene.why(expected.target)
-        assert diagnosis["deleting"]
-        assert diagnosis["object"]["uid"] == expected.target["metadata"]["uid"]
+        assert diagnosis["exists"] is expected.exists
+        if expected.exists:
+            assert diagnosis["deleting"]
+            assert diagnosis["object"]["uid"] == expected.target["metadata"]["uid"]
         assert sorted(blockers_of(diagnosis), key=str) == sorted(expected.blockers, key=str)
         if expected.check:
             expected.check(diagnosis)
@@ -30,7 +32,11 @@ def play(plane, build, earlier):
         def finished():
             nonlocal diagnosis
             blockers = diagnosis["blockers"][: expected.at_once]
-            offered = (found["remedies"][expected.remedy] for found in blockers)
+            # One that is only overdue, after a fix, has the single remedy of trying again.
+            offered = (
+                found["remedies"][0 if found["cause"] == "unexplained" else expected.remedy]
+                for found in blockers
+            )
             for command in dict.fromkeys(remedy["command"] for remedy in offered):
                 if command not in tried:
                     tried.add(command)

@@ -7,6 +7,7 @@ from finis import kinds
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.resource import Resource, Unseen
+from finis._base.text import plural
 from finis._diagnosis.rules.decide import decide
 from finis._graph.fields import trim
 from finis._graph.inquiry import Answer, DryRun, Evidence, Get, Missing, Scan
@@ -16,13 +17,15 @@ Bucket = Kind("example.com/v1", "Bucket")
 Slice = Kind("discovery.k8s.io/v1", "EndpointSlice")
 DeviceClaim = Kind("resource.k8s.io/v1", "ResourceClaim")
 Attributes = Kind("storage.k8s.io/v1", "VolumeAttributesClass")
+Attachment = Kind("storage.k8s.io/v1", "VolumeAttachment")
 FINALIZER = "example.com/empty"
 CLUSTER_SCOPED = {
     *(kinds.Namespace, kinds.Node, kinds.PersistentVolume, kinds.APIService, Attributes),
     *(kinds.CustomResourceDefinition, kinds.ValidatingWebhookConfiguration, kinds.ClusterRole),
+    *(kinds.ClusterRoleBinding, Attachment),
 }
 KINDS = {kind for kind in vars(kinds).values() if isinstance(kind, Kind)}
-KINDS |= {Bucket, Slice, DeviceClaim, Attributes}
+KINDS |= {Bucket, Slice, DeviceClaim, Attributes, Attachment}
 
 
 def ago(seconds):
@@ -48,11 +51,12 @@ class World:
         self.refusal = ""
         self.flags = ()
         self.broken = ()
+        self.kinds = {kind: kind not in CLUSTER_SCOPED for kind in KINDS}
         self._uids = itertools.count()
 
     def add(self, kind, name, *, namespace="shop", deleted=None, meta=None, **body):
         metadata = {"name": name, "uid": f"uid-{next(self._uids)}", "creationTimestamp": ago(9000)}
-        if kind not in CLUSTER_SCOPED:
+        if self.kinds.setdefault(kind, namespace is not None):
             metadata["namespace"] = namespace
         if deleted is not None:
             metadata["deletionTimestamp"] = ago(deleted)
@@ -66,16 +70,20 @@ class World:
         return self.add(Bucket, name, **body)
 
     def why(self, target):
+        return self.settle(lambda evidence: decide(evidence, [getattr(target, "ref", target)])[0])
+
+    def settle(self, rule):
+        status = frozenset({"status"})
         served = {
             (kind.group, kind.kind): [
-                Resource(kind, f"{kind.kind.lower()}s", kind not in CLUSTER_SCOPED)
+                Resource(kind, plural(kind.kind.lower()), namespaced, subresources=status)
             ]
-            for kind in KINDS
+            for kind, namespaced in self.kinds.items()
         }
         evidence = Evidence(NOW, served, self.broken, self.flags)
         while True:
             try:
-                return decide(evidence, [getattr(target, "ref", target)])[0]
+                return rule(evidence)
             except Missing as missing:
                 assert not set(missing.questions) & set(evidence.answers)
                 evidence.answers.update((q, self._answer(q)) for q in missing.questions)

@@ -88,6 +88,21 @@ def _leases(inquiry: Inquiry, wanted: Wanted, place: str | None) -> dict[str | N
     return places
 
 
+def _left_behind(inquiry: Inquiry, wanted: Wanted, place: str | None) -> set[str | None]:
+    """The namespaces with a lapsed Lease of this controller, whose holder no longer exists."""
+    running, about = inquiry.once(workloads, place), managers.words(wanted.kind.kind)
+    leases = inquiry.once(_leases, wanted, place)[None] + [
+        lease
+        for lease in running.signed_by(wanted.manager or "")
+        if about and about <= managers.words(lease.obj.name)
+    ]
+    return {
+        lease.obj.namespace
+        for lease in leases
+        if not (running.holder(lease) or lease.is_held(inquiry.now))
+    }
+
+
 def _namesakes(
     inquiry: Inquiry, wanted: Wanted, place: str | None
 ) -> dict[str | None, list[Workload]]:
@@ -115,7 +130,7 @@ def _suspects(
 ) -> list[Suspect]:
     running, roles = inquiry.once(workloads, place), inquiry.once(rbac, place)
     grants = roles.grants(wanted.kind.group, wanted.plural)
-    leases = inquiry.once(_leases, wanted, place)
+    left = inquiry.once(_left_behind, wanted, place)
     namesakes = inquiry.once(_namesakes, wanted, place)
     accounts = {**grants.get(None, {}), **grants.get(namespace, {})}
     near = namesakes.get(namespace) or namesakes[None]
@@ -126,10 +141,10 @@ def _suspects(
         grant = roles.grant(account, wanted.kind.group, wanted.plural, namespace)
         if len(running.by_account.get(account, ())) > 1:
             grant = grant._replace(shared=True)
-        local = leases.get(account.namespace, ())
-        left = any(not running.holder(one) and not one.is_held(inquiry.now) for one in local)
         groups = inquiry.once(_groups, account, place)
-        return weigh(wanted, account, workload, grant, groups, account in accounts, left)
+        return weigh(
+            wanted, account, workload, grant, groups, account in accounts, account.namespace in left
+        )
 
     found = [suspect(workload.account, workload) for workload in dict.fromkeys(seen)]
     # Where workloads are hidden, an account that seems unused proves nothing.
@@ -239,11 +254,11 @@ def _own_leases(
     """A Lease that another workload holds is not this controller's, whatever program wrote it."""
     running = inquiry.once(workloads, place)
     named = inquiry.once(_leases, wanted, place)
-    leases = [lease for workload in found for lease in workload.leases if chosen or wanted.name]
+    leases = list(found[0].leases) if chosen else []
     # A default name and a domain are shared by the other controllers of a project.
     if wanted.name or not chosen:
         homes = [lease for w in found for lease in named.get(w.obj.namespace, ())]
-        near = homes if leases else named.get(namespace) or named[None]
+        near = homes if leases or homes else named.get(namespace) or named[None]
         leases += [lease for lease in near if running.holder(lease) in (None, *found)]
     distinct = {lease.obj.uid: lease for lease in leases}.values()
     return tuple(sorted(distinct, key=lambda lease: lease.expires, reverse=True))

@@ -106,7 +106,8 @@ def weigh(
     identified = bool(name) and (named or runs or signs)
 
     near = managers.words(title, account.namespace, account.name)
-    texts = (*(workload.images if workload else ()), *(lease.obj.name for lease in leases))
+    locks = [lease.obj.name for lease in leases]
+    texts = (*(workload.images if workload else ()), *locks)
     known_as = near | managers.words(*(text.split("/", 1)[-1] for text in texts))
     of_kind = managers.words(wanted.kind.kind, wanted.kind.group.partition(".")[0])
     of_group = managers.words(wanted.kind.group)
@@ -125,7 +126,13 @@ def weigh(
     alien = bool(manager) and not (runs or signs) and _are_other_names(signatures, bool(name))
     keeps = bool(grant.status) or not wanted.has_status
     # A replica that runs would have taken its controller's Lease over.
-    passed_over = lease_left and bool(workload and workload.ready) and not (named or signs)
+    for_kind = _shared(managers.words(wanted.kind.kind), managers.words(*locks))
+    leads = named or (signs and bool(name or in_domain or for_kind))
+    passed_over = lease_left and bool(workload and workload.ready) and not leads
+    # Another part of the product, run from the same image under an account made for the whole.
+    role = managers.stem(title) != managers.dashed(title)
+    part = bool(name) and managers.stem(manager) in title and not (named or signs or role)
+    helper = part and not title.endswith(account.name)
 
     if front or passed_over or any(map(wanted.is_another_instance, leases)):
         possible = proven = False
@@ -134,7 +141,9 @@ def weigh(
         by_lease = not name and signs and in_domain and not groups
         possible = proven = bool(workload) and (named or by_lease or (identified and not mentioned))
     elif identified:
-        possible = proven = named or signs or not secondary
+        elsewhere = secondary or (helper and managers.stem(manager) != managers.dashed(manager))
+        possible = named or signs or not elsewhere
+        proven = possible and not helper
     elif wanted.keeps_status and not keeps:
         possible = proven = False
     elif not specific:
@@ -145,7 +154,7 @@ def weigh(
     elif wanted.is_own:
         sole = not grant.shared and grant.update == Reach.NAMED and keeps
         possible = not (alien and (grant.shared or not related)) and not (secondary and name)
-        proven = possible and not alien and (keeps or related)
+        proven = possible and not (alien or helper) and (keeps or related)
         proven &= bool(
             (close and (signs or runs or not secondary))
             or (related and (not grant.shared or signs))
@@ -172,8 +181,8 @@ def weigh(
             identified,
             hinted + at_home if specific or identified else 0,
             grant.narrowness,
-            close,
-            2 * named + 2 * signs + runs + in_domain + related - 2 * secondary,
+            close + for_kind,
+            2 * named + 2 * signs + runs + in_domain + related + role - 2 * secondary,
         ),
     )
 

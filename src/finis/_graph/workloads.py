@@ -180,6 +180,9 @@ class Workloads:
         distinct = {lease.obj.uid: lease for lease in found}
         return sorted(distinct.values(), key=lambda lease: lease.expires, reverse=True)
 
+    def signed_by(self, manager: str) -> list[Lease]:
+        return [lease for lease in self._leases.get(manager, ()) if manager in lease.writers]
+
     def leases_in(self, domain: str) -> list[Lease]:
         found = self._leases.get(domain, ())
         return [lease for lease in found if lease.obj.name.partition(".")[2] == domain]

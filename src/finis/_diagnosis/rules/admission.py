@@ -195,9 +195,10 @@ def _reported(inquiry: Inquiry, obj: Object, gates: list[Gate]) -> str:
         namespace = inquiry.peek(Get(kinds.Namespace, None, obj.namespace)).one
         failed = condition(namespace, "NamespaceDeletionContentFailure") if namespace else {}
         if namespace and namespace.deleting and failed.get("status") == "True":
-            # It joins the errors of all kinds, and a policy's names the object that it refused.
+            # It joins the errors of all kinds, and a policy's names the kind that it refused.
             errors = re.split(r', (?=[a-z0-9.]+ "|admission webhook )', failed.get("message", ""))
-            messages += [e for e in errors if f'"{obj.name}"' in e or '" is forbidden' not in e]
+            ours = f'{inquiry.evidence.versions(obj.kind)[0].name} "'
+            messages += [e for e in errors if ours in e or '" is forbidden' not in e]
     known = {gate.hook or gate.config.name for gate in gates}
     return next((m for m in messages if (by := refused_by(m)) and by[0] in known), "")
 

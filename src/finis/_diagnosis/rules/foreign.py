@@ -104,7 +104,7 @@ def _likely(inquiry: Inquiry, obj: Object, whole: Object | None, finalizer: str)
 
 
 def _hinted(inquiry: Inquiry, obj: Object, whole: Object | None, finalizer: str) -> Step:
-    """Many controllers wait for what still names an object, but nothing shows that this one does."""
+    """Many controllers wait for what names their object, but nothing shows that this one does."""
     return Step(leads=tuple(users.related_referrers(inquiry, obj)))
 
 

@@ -10,7 +10,7 @@ from finis._base.known_finalizers import known_finalizer
 from finis._base.objects import Object
 from finis._base.text import duration, some_of
 from finis._diagnosis.result import Blocker, Said
-from finis._diagnosis.rules import contents
+from finis._diagnosis.rules import admission, contents, conversion, remedies
 from finis._diagnosis.rules.reports import said
 from finis._diagnosis.rules.step import Step
 from finis._graph.fields import entries, is_a
@@ -42,8 +42,10 @@ def _is_overdue(inquiry: Inquiry, obj: Object, left: list[Object]) -> bool:
     # A Pod's timestamp is the end of its grace period.
     if obj.deleting and inquiry.now - obj.deleting >= OVERDUE:
         return True
-    failing = is_a(obj, kinds.Namespace) and inquiry.once(contents.content_failure, obj.name)
-    return bool(failing and left)
+    error = inquiry.once(contents.content_failure, obj.name) if is_a(obj, kinds.Namespace) else ""
+    # Those errors have been checked, and are not borne out: the condition is stale.
+    stale = admission.refused_by(error) or conversion.is_conversion_failure(error)
+    return bool(error and left and not stale and "(re)initializing" not in error)
 
 
 def _blocker(inquiry: Inquiry, obj: Object, left: list[Object]) -> Blocker:
@@ -72,4 +74,5 @@ def _blocker(inquiry: Inquiry, obj: Object, left: list[Object]) -> Blocker:
         said=heard,
         advice="If you have just fixed something, ask again in a minute. Otherwise look for it in "
         "the log of kube-controller-manager.",
+        remedies=(remedies.retry(inquiry.evidence, obj.ref),),
     )

@@ -50,6 +50,16 @@ def keep_volume(evidence: Evidence, volume: Ref) -> Remedy:
     )
 
 
+def retry(evidence: Evidence, ref: Ref) -> Remedy:
+    """Any change queues an object again, past the delay that earlier failures have built up."""
+    mark = f"retry-requested={evidence.now:%Y-%m-%dT%H:%M:%SZ}"
+    return Remedy(
+        "Have its controller try again now",
+        _on(evidence, ("kubectl", "annotate"), ref, mark, "--overwrite"),
+        "None: it only adds an annotation.",
+    )
+
+
 def resume(evidence: Evidence, ref: Ref, patch: object) -> Remedy:
     return Remedy(
         "Lift the pause",
