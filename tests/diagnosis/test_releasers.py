@@ -62,7 +62,9 @@ def run(world, part, state="ready", **pod):
     if state == "absent":
         return None
     status = {"readyReplicas": int(state == "ready")}
-    return world.add(kinds.Deployment, part.name, namespace=part.namespace, spec=spec, status=status)
+    return world.add(
+        kinds.Deployment, part.name, namespace=part.namespace, spec=spec, status=status
+    )
 
 
 def doomed(world, manager, keeper=None, kind=Bucket, finalizer=FINALIZER):
