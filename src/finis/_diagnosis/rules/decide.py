@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from finis import kinds
@@ -16,6 +16,7 @@ from finis._diagnosis.result import Blocker, Diagnosis, Remedy
 from finis._diagnosis.rules import admission, contents, conversion, overdue, remedies, waits
 from finis._diagnosis.rules.forecast import forecast
 from finis._diagnosis.rules.step import Refusal, Step
+from finis._graph.cycles import cycles
 from finis._graph.inquiry import Evidence, Get, Inquiry, Missing, Question, each
 
 _MOST_NOTES = 6
@@ -126,7 +127,7 @@ def _roots(
     found = [placed(blocker, uid) for uid, step in steps.items() for blocker in step.blockers]
     refusals = [(refusal, uid) for uid, step in steps.items() for refusal in step.refusals]
     edges = {uid: [link.uid for link in step.links] for uid, step in steps.items()}
-    for members in _cycles(edges) if first.links else ():
+    for members in _cycles(edges) if first.links or first.leads else ():
         blockers, refused = _cycle(inquiry, [objects[uid] for uid in members], edges)
         found += map(placed, blockers, members)
         refusals += [(refusal, refusal.subject.uid) for refusal in refused]
@@ -199,36 +200,12 @@ def _cycle(
     return blockers, refused.refusals
 
 
-def _cycles(edges: Mapping[str, Sequence[str]]) -> Iterator[list[str]]:
-    """The strongly connected components that hold a cycle (Kosaraju), in the order of `edges`."""
-    finished: list[str] = []
-    seen: set[str] = set()
-    for root in edges:
-        stack = [] if root in seen else [(root, iter(edges[root]))]
-        seen.add(root)
-        while stack:
-            onward = next((uid for uid in stack[-1][1] if uid not in seen), None)
-            if onward is None:
-                finished.append(stack.pop()[0])
-            else:
-                seen.add(onward)
-                stack.append((onward, iter(edges[onward])))
-    backward: dict[str, list[str]] = {}
-    for uid, targets in edges.items():
-        for target in targets:
-            backward.setdefault(target, []).append(uid)
+def _cycles(edges: Mapping[str, Sequence[str]]) -> list[list[str]]:
+    """The rings of objects that wait for one another or themselves, in the order of `edges`."""
     order = {uid: index for index, uid in enumerate(edges)}
-    for root in reversed(finished):
-        if root in seen:
-            seen.remove(root)
-            component = [root]
-            for uid in component:
-                for source in backward.get(uid, ()):
-                    if source in seen:
-                        seen.remove(source)
-                        component.append(source)
-            if len(component) > 1 or root in edges[root]:
-                yield sorted(component, key=order.__getitem__)
+    rings = [sorted(ring, key=order.__getitem__) for ring in cycles(edges)]
+    inside = {uid for ring in rings for uid in ring}
+    return rings + [[uid] for uid in edges if uid in edges[uid] and uid not in inside]
 
 
 def _distinct(blockers: list[Blocker]) -> tuple[Blocker, ...]:
