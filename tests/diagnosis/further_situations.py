@@ -51,8 +51,7 @@ def owner_whose_dependent_was_made_after_its_deletion(s):
     began = s.read(s.delete(parent, "Foreground"))["metadata"]["deletionTimestamp"]
     s.await_deleting(first)
     s.await_age(began, 7)
-    late = s.held("late", ownerReferences=[owned_by(parent)])
-    s.await_deleting(late)
+    late = s.delete(s.held("late", ownerReferences=[owned_by(parent)]))
     held = [blocker(obj, "finalizer", s.finalizer) for obj in (first, late)]
 
     def check(diagnosis):

@@ -68,16 +68,10 @@ def test_any_graph_of_owners_gives_its_reachable_finalizers_and_cycles(edges, he
         )
         for n in range(7)
     ]
-
-    def closure(pairs):
-        for middle in range(7):
-            pairs = pairs | {(a, d) for a, b in pairs for c, d in pairs if b == c == middle}
-        return pairs
-
-    # A cleanup is followed to every dependent that is terminating, but that closes no cycle.
-    followed = {edge for edge, block in edges.items() if block or edge[0] in held}
-    reaches = closure({edge for edge, block in edges.items() if block})
-    reachable = {0} | {below for above, below in closure(followed) if above == 0}
+    reaches = {edge for edge, block in edges.items() if block}
+    for middle in range(7):
+        reaches |= {(a, d) for a, b in reaches for c, d in reaches if b == c == middle}
+    reachable = {0} | {below for above, below in reaches if above == 0}
     diagnosis = world.why(objects[0])
     assert causes(diagnosis) == sorted(
         [(str(n), "finalizer") for n in reachable & held]
@@ -86,7 +80,7 @@ def test_any_graph_of_owners_gives_its_reachable_finalizers_and_cycles(edges, he
     for blocker in diagnosis.blockers:
         assert blocker.remedies
         chain = [0, *(int(ref.name) for ref in blocker.path), int(blocker.object.name)]
-        assert chain == [0, 0] or set(pairwise(chain)) <= followed
+        assert chain == [0, 0] or all(edges[link] for link in pairwise(chain))
 
 
 def test_depth_is_not_bounded_by_the_stack(world):

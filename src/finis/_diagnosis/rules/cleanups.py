@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from finis import kinds, names
+from finis._base.builtin import FOREGROUND
 from finis._base.objects import Object
 from finis._base.text import some_of
 from finis._diagnosis.result import Blocker
@@ -47,7 +48,8 @@ def unfinished(inquiry: Inquiry, obj: Object, whole: Object | None) -> list[Obje
     places = dict.fromkeys((obj.namespace, None) if afar else (obj.namespace,))
     found: list[Object | None] = []
     for index in each(lambda place: inquiry.once(_terminating, place), places):
-        found += index.owned.get(obj.uid, ())
+        # In the foreground it was the garbage collector that deleted them, not the cleanup.
+        found += index.owned.get(obj.uid, ()) if FOREGROUND not in obj.finalizers else ()
         found += (index.named.get((i.group, i.kind, i.namespace, i.name)) for i in items)
         found += (other for tag in marks for other in index.tagged.get(tag, ()))
     return list({other.uid: other for other in found if other and other.uid != obj.uid}.values())
