@@ -53,6 +53,7 @@ class Rig:
 
         self._runner = None
         options = {"kubeconfig": self.proxy.kubeconfig, "namespace": self.namespace, **options}
+        options.setdefault("lease", False)
         serving = finis.serve(dataclasses.replace(main, lifespan=lifespan), *others, **options)
         task = asyncio.create_task(serving)
         try:

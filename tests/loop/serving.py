@@ -10,6 +10,7 @@ from finis._base import metrics
 @asynccontextmanager
 async def serving(kube, *loops, **options):
     """Serve in the client's namespace until the block ends. A failure fails the test."""
+    options.setdefault("lease", None if "shard" in options else False)
     async with asyncio.TaskGroup() as tasks:
         task = tasks.create_task(
             finis.serve(*loops, kube=kube, namespace=kube.namespace, **options)

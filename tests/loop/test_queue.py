@@ -53,7 +53,7 @@ def play(kubeconfig):
             loop = finis.Loop("virtual", [], noted, lifespan=lifespan, **options)
             with pytest.raises(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await finis.serve(loop, kubeconfig=kubeconfig, workers=workers)
+                    await finis.serve(loop, kubeconfig=kubeconfig, workers=workers, lease=False)
             play.ended = now()
 
         with asyncio.Runner(loop_factory=VirtualLoop) as runner:

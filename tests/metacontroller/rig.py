@@ -87,7 +87,9 @@ class Rig:
     def start(self, namespace=None, **options):
         loop = metacontroller(**{"selector": self.selector, "discovery_interval": 1, **options})
         events = asyncio.new_event_loop()
-        serving = finis.serve(loop, kubeconfig=self.proxy.kubeconfig, namespace=namespace)
+        serving = finis.serve(
+            loop, kubeconfig=self.proxy.kubeconfig, namespace=namespace, lease=False
+        )
         task = events.create_task(serving)
 
         def run():

@@ -49,7 +49,7 @@ class Site:
     async def running(self, *, killed=False, loop=None, **options):
         """With `killed`, nothing that it sends on its way out arrives."""
         options = {"kubeconfig": self.proxy.kubeconfig, "namespace": self.name, **options}
-        task = asyncio.create_task(finis.serve(loop or self.loop(), **options))
+        task = asyncio.create_task(finis.serve(loop or self.loop(), **{"lease": False, **options}))
         try:
             yield
         finally:

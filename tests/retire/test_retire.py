@@ -128,7 +128,7 @@ def test_a_holder_in_another_namespace_keeps_its_hold(vaults, control_plane):
 
 def test_a_controller_that_runs_without_a_lease_is_noticed(vaults, proxy):
     flags = ("retire", OPERATOR, "--yes", "--journal", vaults.journal, "-n", vaults.namespace)
-    with vaults.running():
+    with vaults.running("--no-lease"):
         vaults.vault("live", "key")
         with (
             proxy.pause(after=True, verb="patch", name="live") as removed,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from finis import kinds
 from finis._base.objects import Object
 from finis._base.resource import Resource
+from finis._loop.presence import is_acting
 from finis._loop.shards import Shard
 
 # Spelled out, so that an election never waits for discovery behind other requests.
@@ -41,7 +42,8 @@ def overdue(lease: Object, server_now: datetime) -> float:
     """Seconds since the Lease ran out, by the server's clock; negative while it lasts."""
     spec = lease.spec
     # The server stamps these, whereas renewTime is by the holder's clock.
-    stamps = [entry.get("time") for entry in lease["metadata"].get("managedFields") or ()]
+    entries = lease["metadata"].get("managedFields") or ()
+    stamps = [entry.get("time") for entry in entries if "f:spec" in entry.get("fieldsV1", {})]
     written = max(filter(None, stamps), default=None) or spec.get("renewTime")
     since = datetime.fromisoformat(written) if written else lease.created or server_now
     return (server_now - since).total_seconds() - int(spec.get("leaseDurationSeconds") or 0)
@@ -58,6 +60,7 @@ class Sightings:
     """Judges a Lease as client-go does: it has run out once it stays unchanged for its duration.
 
     No time that another machine wrote is compared with ours, so clocks may differ by any amount.
+    A holder on this machine may be known to have ended before that, or to be at work after it.
     """
 
     def __init__(self) -> None:
@@ -76,4 +79,6 @@ class Sightings:
             return "", 0
         if last is None or last.record != record:
             last = self._last[name] = _Sighting(record, holder, lasts, clock() + lasts)
-        return holder, max(last.expires - clock(), 0)
+        left = max(last.expires - clock(), 0)
+        acting = is_acting(holder) if holder else None
+        return holder, left if acting is None else max(left, 1) * acting

@@ -199,7 +199,7 @@ class Runner:
         while key := await self.queue.take():
             await self.slots.take()
             try:
-                if self.stopping or (election and not election.leading):
+                if (election and not await election.may_act()) or self.stopping:
                     return
                 await self._pass(key)
             finally:

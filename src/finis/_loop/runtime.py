@@ -74,8 +74,10 @@ class Runtime:
             finally:
                 self._closing = True
                 grace = GRACE
-                if self.election:
-                    grace = _HAND_OVER_GRACE if self.election.leading else 0
+                if self.election and not self.election.leading:
+                    grace = 0
+                elif self.settings.lease:
+                    grace = _HAND_OVER_GRACE
                 runners = list(self.runners.values())
                 for runner in runners:
                     runner.stop(grace)

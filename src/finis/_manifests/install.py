@@ -61,6 +61,9 @@ class Install:
         yield self._head("v1", "ServiceAccount", self.name, self.namespace)
         # Outside its namespace, a name must not be another installation's, or `edit` or `view`.
         far_name = f"{self.namespace}:{self.name}"
+        if not self.confined:
+            # To wait for a copy that someone has started elsewhere with a plain `finis run`.
+            cluster.append(_lease_rule("list"))
         if cluster:
             yield from self._role(far_name, None, cluster)
         yield from self._role(self.name, self.namespace, [*local, *self._lease_rules()])
@@ -85,15 +88,12 @@ class Install:
         yield {**self._head("apps/v1", kind, self.name, self.namespace), "spec": spec}
 
     def _lease_rules(self) -> list[Rule]:
-        def rule(*verbs: str) -> Rule:
-            return {"apiGroups": [LEASES.kind.group], "resources": ["leases"], "verbs": list(verbs)}
-
         if self.shards:
             # By no name: while their number changes, the old shards still need their own Leases.
-            return [rule("get", "list", "watch", "create", "update")]
+            return [_lease_rule("get", "list", "watch", "create", "update")]
         # RBAC cannot limit `create` to a name. The list is a look for shards' Leases.
-        named = {**rule("get", "watch", "update"), "resourceNames": [self.name]}
-        return [rule("list", "create"), named]
+        named = {**_lease_rule("get", "watch", "update"), "resourceNames": [self.name]}
+        return [_lease_rule("list", "create"), named]
 
     def _role(self, name: str, namespace: str | None, rules: list[Rule]) -> Iterator[Manifest]:
         kind = "Role" if namespace else "ClusterRole"
@@ -175,3 +175,7 @@ class Install:
         where = {"namespace": namespace} if namespace else {}
         metadata = {"name": name, **where, "labels": self._labels()}
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
+
+
+def _lease_rule(*verbs: str) -> Rule:
+    return {"apiGroups": [LEASES.kind.group], "resources": ["leases"], "verbs": list(verbs)}

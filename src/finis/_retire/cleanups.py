@@ -32,7 +32,7 @@ async def finish(
     finishers = [_Finisher(controller, objects, changed) for controller, objects in due.items()]
     async with asyncio.TaskGroup() as tasks:
         loops = [finisher.loop() for finisher in finishers]
-        serving = tasks.create_task(serve(*loops, kube=kube, namespace=namespace))
+        serving = tasks.create_task(serve(*loops, kube=kube, namespace=namespace, lease=False))
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while any(finisher.remaining.keys() - finisher.blocked for finisher in finishers):

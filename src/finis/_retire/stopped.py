@@ -9,6 +9,7 @@ from finis._base.errors import Forbidden, InputError, Refused
 from finis._base.objects import Object
 from finis._kube.api import Api
 from finis._loop.lease import LEASES, holder_of, overdue, shards_of
+from finis._loop.presence import is_acting
 from finis._run.addresses import parse_lease
 from finis.names import RUNS_ANNOTATION
 
@@ -43,6 +44,10 @@ async def holders(api: Api, controllers: Collection[str], lease: str | None = No
         named = name and namespace in (None, found.namespace) and shards_of(name, found)
         return bool(named) or any(json.dumps(each) in runs for each in controllers)
 
-    # The server's stamps and its Date header are whole seconds.
-    live = [x for x in leases if concerns(x) and holder_of(x) and overdue(x, now) < 1]
+    def is_live(found: Object) -> bool:
+        acting = is_acting(holder_of(found))
+        # The server's stamps and its Date header are whole seconds.
+        return overdue(found, now) < 1 if acting is None else acting
+
+    live = [x for x in leases if concerns(x) and holder_of(x) and is_live(x)]
     return [f"{found} is held by {holder_of(found)}" for found in live]

@@ -58,9 +58,10 @@ async def _campaign(election: Election, runtime: Runtime) -> AsyncIterator[async
         # A bare timer, since that runs before the passes which replies woke during a pause. An
         # orderly stop takes several turns of the loop, in which they could start a handler.
         nonlocal timer
-        if election.deadline is not None and election.leading:
-            left = election.deadline - clock()
-            timer = asyncio.get_running_loop().call_later(left, cancel_at_deadline)
+        if election.deadline is not None and (election.leading or not election.strict):
+            left = min(election.deadline - clock(), election.duration / 3)
+            pause = left if election.leading else 1
+            timer = asyncio.get_running_loop().call_later(pause, cancel_at_deadline)
             return
         for running in runtime.passes():
             if running.task:
@@ -82,7 +83,8 @@ async def _campaign(election: Election, runtime: Runtime) -> AsyncIterator[async
                 yield won
             finally:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(GRACE):
+                    # Nobody is kept waiting if a process that is alone lets its Lease run out.
+                    async with asyncio.timeout(GRACE if election.strict else 0):
                         while runtime.threads():
                             await asyncio.sleep(0.02)
                 holding.cancel()

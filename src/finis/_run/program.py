@@ -38,7 +38,7 @@ def run(
     context: str | None = None,
     namespace: str | Sequence[str] | None = None,
     workers: int = 16,
-    lease: str | None = None,
+    lease: str | Literal[False] | None = None,
     lease_duration: float = 15,
     shard: str | None = None,
     listen: str | Sequence[str] | None = None,

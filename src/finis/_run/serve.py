@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
+import logging
 import os
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
-from typing import TypeAlias, TypeGuard
+from typing import Literal, TypeAlias, TypeGuard
 
-from finis._base.errors import InputError
+from finis._base.errors import Error, InputError
 from finis._client.client import Client
 from finis._client.connect import connect
 from finis._controller.controller import Controller
 from finis._controller.engine import Engine
+from finis._loop.claims import Claim, Claims, claim_of
 from finis._loop.election import Election
+from finis._loop.fingerprint import digest, fingerprint
 from finis._loop.loop import Loop
 from finis._loop.runtime import Settings
+from finis._loop.unasked import Displaced, UnaskedElection
 from finis._run.addresses import (
     as_name,
     check_lease_duration,
@@ -25,6 +30,8 @@ from finis._run.addresses import (
     parse_shard,
 )
 from finis._run.process import operate
+
+_log = logging.getLogger("finis")
 
 Runnable: TypeAlias = Controller | Loop
 
@@ -51,7 +58,7 @@ async def serve(
     context: str | None = None,
     namespace: str | Sequence[str] | None = None,
     workers: int = 16,
-    lease: str | None = None,
+    lease: str | Literal[False] | None = None,
     lease_duration: float = 15,
     shard: str | None = None,
     listen: str | Sequence[str] | None = None,
@@ -61,26 +68,66 @@ async def serve(
     It connects as `finis.connect` does, unless it is given `kube`. On cancellation, running passes
     get a moment to end; those that do not are cancelled, and keep their finalizers.
 
-    The other options are those of `finis run`. With `lease` or `shard` it raises `finis.Error` once
-    the Lease may be lost, and ends the whole process if a handler is still running then.
+    It stands by while a copy of these controllers acts, unless `lease` is False. The other options
+    are those of `finis run`. With a named `lease`, or `shard`, it raises `finis.Error` once the
+    Lease may be lost. It ends the whole process if a handler still runs when a copy may take over.
     """
     loops = loops_of(controllers)
     part = None if shard is None else parse_shard(shard)
     addresses = [listen] if isinstance(listen, str) else listen or ()
-    settings = Settings(
-        parse_namespaces(namespace), workers, part, [parse_listen(each) for each in addresses]
-    )
+    namespaces = parse_namespaces(namespace)
+    settings = Settings(namespaces, workers, part, [parse_listen(each) for each in addresses])
     names = [controller.name for controller in controllers]
+    if part and lease is False:
+        raise InputError("a shard needs its Lease, to know that no other shard has its objects")
     if part and lease is None:
         lease = as_name(names[0])
-    named = None if lease is None else parse_lease(lease)
+    named = None if lease is None or lease is False else parse_lease(lease)
     duration = check_lease_duration(lease_duration)
     async with AsyncExitStack() as stack:
         kube = kube or await stack.enter_async_context(connect(kubeconfig, context=context))
-        own = settings.namespaces[0] if len(settings.namespaces) == 1 else kube.namespace
-        home = (named[0] or kube.namespace) if named else own
+        home = (named[0] or kube.namespace) if named else home_of(kube, namespaces)
         settings = replace(settings, home=home, lease=f"{home}/{named[1]}" if named else None)
-        election = named and Election(
-            kube._api, home, named[1], shard=part, duration=duration, controllers=names
-        )
-        await operate(kube, loops, settings, election)
+        if lease is False:
+            return await operate(kube, loops, settings, None)
+        claimed = await claims_of(kube, controllers, loops, namespaces)
+        while True:
+            election = (Election if named else UnaskedElection)(
+                kube._api,
+                home,
+                named[1] if named else f"{as_name(names[0])}-{digest(repr(claimed))}",
+                duration=duration,
+                controllers=names,
+                claims=Claims(claimed, unasked=not named, shard=part),
+                own_namespace=kube.namespace,
+            )
+            try:
+                return await operate(kube, loops, settings, election)
+            except Displaced as why:
+                # A task group raises its task's error in place of a cancellation that came with it.
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise asyncio.CancelledError from None
+                _log.warning("%s", why)
+                loops = loops_of(controllers)
+
+
+def home_of(kube: Client, namespaces: Sequence[str]) -> str:
+    """Where a process that was given no Lease keeps what is its own."""
+    return namespaces[0] if namespaces and kube.namespace not in namespaces else kube.namespace
+
+
+async def claims_of(
+    kube: Client, controllers: Sequence[Runnable], loops: Sequence[Loop], served: tuple[str, ...]
+) -> tuple[Claim, ...]:
+    claims = []
+    for controller in controllers:
+        loop = next(loop for loop in loops if loop.name == controller.name)
+        namespaces = served
+        if isinstance(controller, Controller):
+            loop = replace(loop, identity=fingerprint(controller.when))
+            # A cluster-scoped kind's objects are the same whichever namespaces are served.
+            with suppress(Error):
+                if served and not (await kube.resource(controller.kind)).namespaced:
+                    namespaces = ()
+        claims.append(claim_of(loop, namespaces))
+    return tuple(claims)

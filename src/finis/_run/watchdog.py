@@ -52,6 +52,8 @@ class Watchdog:
                 with suppress(RuntimeError):  # The event loop is closed.
                     self._loop.call_soon_threadsafe(setattr, self, "_answered", True)
             time.sleep(_TICK)
+        if election := self._runtime.election:
+            election.presence.end(released=False)
 
     def _acting(self) -> list[RunningPass]:
         return [*self._runtime.passes(), *self._runtime.threads()]
@@ -83,6 +85,10 @@ class Watchdog:
     def _enforce_lease(self) -> None:
         election = self._runtime.election
         if election is None or election.deadline is None:
+            return
+        if self._acting():
+            election.presence.note_work()
+        if not election.strict:
             return
         # A standby waits a third of the duration beyond the deadline. Passes get a fifth of that.
         if clock() > election.deadline + election.duration / 15 and (acting := self._acting()):

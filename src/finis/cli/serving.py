@@ -24,6 +24,7 @@ class Serving(NamedTuple):
 
     workers: int = 16
     lease: str | None = None
+    no_lease: bool = False
     lease_duration: float = 15
     listen: str | None = None
     log_format: str | None = None
@@ -48,7 +49,7 @@ class Serving(NamedTuple):
         options = {
             "namespace": self.namespaces or connection.namespace,
             "workers": self.workers,
-            "lease": self.lease,
+            "lease": False if self.no_lease else self.lease,
             "lease_duration": self.lease_duration,
             "listen": self.listen,
             **overrides,
@@ -85,8 +86,9 @@ _OPTIONS = (
         "--lease",
         metavar="[NS/]NAME",
         callback=checked_by(_ADDRESSES, "parse_lease"),
-        help="Act only while holding this Lease, so that other replicas can stand by.",
+        help="Act only while holding this Lease.  [default: one named after the controller]",
     ),
+    click.option("--no-lease", is_flag=True, help="Take no Lease, and act even beside a copy."),
     click.option(
         "--lease-duration",
         type=DURATION,
@@ -123,6 +125,8 @@ def serving_options(
         serving = Serving(**{name: value for name, value in given.items() if value is not None})
         if len(serving.namespaces) > 1 and not several_namespaces:
             raise click.UsageError("this command takes one -n: start it once for each namespace")
+        if serving.lease and serving.no_lease:
+            raise click.UsageError("--lease and --no-lease contradict each other: give one")
         first = serving.namespaces[0] if serving.namespaces else None
         if len(serving.namespaces) == 1:
             serving = serving._replace(namespaces=())

@@ -80,7 +80,7 @@ class Operator:
     async def serve(self, kube: Client, namespace: str | None) -> None:
         transport = cast("Transport", _Tap(kube._api.transport, self._write))
         client = Client(replace(kube._api, transport=transport), kube.namespace)
-        await serve(*self._loops, kube=client, namespace=namespace, workers=1)
+        await serve(*self._loops, kube=client, namespace=namespace, workers=1, lease=False)
 
     async def force_pass(self) -> Passed | None:
         """Run a pass now, as a resync would. Returns None if the process crashes first."""

@@ -75,7 +75,9 @@ async def _serve(
 
     stopping.add_done_callback(stop)
     try:
-        await serve(*(once_entered(loop, enter) for loop in loops), kube=kube, namespace=namespace)
+        # No Lease: its renewals would be among the requests that a test counts.
+        watched = (once_entered(loop, enter) for loop in loops)
+        await serve(*watched, kube=kube, namespace=namespace, lease=False)
     except asyncio.CancelledError:
         if not stopping.done():
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import uuid
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -67,6 +68,8 @@ def loop(
         metadata_only=True,
         selector=sweep.selector,
         wakes=lambda change: _concerns(sweep, change),
+        # A dry run is no copy of anything, and must not keep a real sweep standing by.
+        identity=f"dry run {uuid.uuid4()}" if dry_run else None,
         lifespan=lifespan,
         rules=_rules(sweep),
         # A chore must run in every process.
