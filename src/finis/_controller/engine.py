@@ -137,7 +137,7 @@ class Engine:
 
     async def _clean_up_gone(self, obj: Object, ctx: LoopContext) -> float | None:
         """Run the cleanups of an object that went in spite of its finalizers."""
-        key, subject = Key.of(obj), Overtaken(obj)
+        key, subject = Key.of(obj), Overtaken(obj, self.name)
         self.state.invoker.require_idle(key)
         self._gone.setdefault(key, set()).add(obj.uid)
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from datetime import UTC, datetime
 
 from finis._base.objects import Object
 from finis._controller.errors import Gone, Superseded
@@ -14,6 +13,7 @@ from finis._controller.rules.status import rebase
 from finis._controller.status import StatusWriter, annotate
 from finis._kube.api import Api
 from finis._kube.finalizers import add_finalizers, remove_finalizers
+from finis.names import REASON_ANNOTATION
 
 Texts = Mapping[str, str | None]
 
@@ -72,10 +72,9 @@ class Subject:
 class Overtaken(Subject):
     """An object that went in spite of our finalizer. Writes change only this last state of it."""
 
-    def __init__(self, obj: Object) -> None:
-        # Cleanups may count on `obj.deleting`.
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        self.obj = obj if obj.deleting else with_metadata(obj, deletionTimestamp=now)
+    def __init__(self, obj: Object, controller: str) -> None:
+        self.obj = obj
+        self._reason = REASON_ANNOTATION + controller
 
     async def remove_finalizers(self, names: Collection[str], *, if_unchanged: bool) -> None:
         left = [name for name in self.obj.finalizers if name not in names]
@@ -88,6 +87,8 @@ class Overtaken(Subject):
         self, base: Status, wanted: Status, reason: Reason | None, *, observed: int | None = None
     ) -> None:
         await self.save_status(base, wanted)
+        # `finis orphans` reads there why the cleanup has stopped.
+        await self.annotate({self._reason: reason.to_text() if reason else None})
 
     async def save_status(self, base: Status, wanted: Status) -> None:
         status = rebase(base, wanted, self.obj.status)

@@ -1,0 +1,87 @@
+"""The record under a Controller: its pins, its manifests and its retirement."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import finis
+from finis._manifests.build import build, program_of
+from finis._orphans import cleaning, orphans
+from finis._retire.records import Records
+from finis.kinds import Secret
+from tests.record.disks import IMAGE, Disk
+from tests.support import create, until
+
+
+@pytest.fixture
+def disks(site):
+    async def make(disk, ctx):
+        site.images[disk.name] = ctx.pin("image", f"image-{disk.uid}")
+
+    async def remove(disk, ctx):
+        if site.attached:
+            site.attached += 1
+            raise finis.Wait("it is attached", seconds=0.05)
+        site.removed.append(ctx.pinned("image"))
+        return finis.DONE
+
+    finalizers = [finis.Finalizer(IMAGE, remove)]
+    return finis.Controller(site.name, Disk, reconcile=make, finalizers=finalizers)
+
+
+async def clean_up(site, controller):
+    outcome, program = cleaning.Outcome(), orphans.Program([controller])
+    found = await orphans.find(site.kube, program, None)
+    await cleaning.clean_up(site.kube, program, found.orphans, outcome, site.name, 60)
+    return outcome
+
+
+async def test_under_its_manifests_a_successor_cleans_up_with_the_true_pin(
+    site, disks, gate, control_plane
+):
+    program = program_of([disks], ["run", "x.py"], with_crds=False)
+    options = {"image": "x", "new_namespace": False, "namespaced": True, "shards": None}
+    documents, _ = build(program, name="op", namespace=site.name, **options)
+    rules = [rule for document in documents for rule in document.get("rules", ())]
+    [grant] = [rule for rule in rules if "secrets" in rule["resources"]]
+    assert grant["verbs"] == ["get", "update"]
+    secrets = [each["metadata"]["name"] for each in documents if each["kind"] == "Secret"]
+    assert grant["resourceNames"] == secrets
+    for document in documents:
+        if document["kind"] in ("Secret", "Role", "RoleBinding"):
+            create(control_plane, document, site.name)
+    kubeconfig = control_plane.service_account_kubeconfig("op", namespace=site.name)
+
+    disk = await site.make()
+    async with gate.deleting(disk):
+        async with site.running(loop=disks, kubeconfig=kubeconfig):
+            await until(lambda: site.images)
+        forged = json.dumps({"uid": disk.uid, "values": {"image": "a-neighbours"}})
+        annotations = {finis.names.PINS_ANNOTATION + site.name: forged}
+        await site.kube.patch(disk, {"metadata": {"annotations": annotations}})
+    async with site.running(loop=disks, kubeconfig=kubeconfig):
+        await site.states()
+    assert site.removed == [f"image-{disk.uid}"]
+
+
+async def test_an_orphan_keeps_its_pins_and_stops_a_retirement(site, disks):
+    async def blocked(disk, ctx):
+        raise finis.Blocked("it is not empty")
+
+    async with site.running(loop=disks):
+        disk = await site.made()
+        await site.force_off(disk)
+    records = Records(site.kube, [disks], site.name)
+    with pytest.raises(finis.Refused, match="1 orphan"):
+        await records.require_no_orphans()
+
+    stubborn = replace(disks, finalizers=[finis.Finalizer(IMAGE, blocked)])
+    [(_, why)] = (await clean_up(site, stubborn)).failed
+    assert "Blocked: it is not empty" in why
+    assert len((await clean_up(site, disks)).cleaned) == 1
+    assert site.removed == [f"image-{disk.uid}"]
+
+    assert await records.require_no_orphans() == []
+    await records.remove()
+    assert await site.kube.list(Secret) == []
