@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from pathlib import Path
 
 import aiohttp
 import pytest
@@ -136,9 +137,17 @@ def test_finalizers_are_released_also_after_an_interruption(shop, monkeypatch):
     assert names(report["released"]) == ["Crate/theirs"]
     assert shop.is_intact(theirs)
     assert "finalizers" not in shop.now(theirs)["metadata"]
-    with open(report["journal"]) as journal:  # noqa: PTH123
-        assert shop.finalizer in journal.read()
     assert not shop.is_recorded()
+
+
+def test_with_release_no_cleanup_begins_though_their_crd_goes(shop):
+    shop.install(crd_in="templates")
+    shop.add(shop.crate("theirs"))
+    report = shop.uninstall("--objects=release", *JSON)
+    assert shop.now(shop.crd) is None
+    journal = Path(report["journal"]).read_text()
+    assert shop.finalizer in journal
+    assert "deletionTimestamp" not in journal
 
 
 @both_helms

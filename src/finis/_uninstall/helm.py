@@ -22,6 +22,7 @@ from finis._base.errors import Error, InputError, Refused
 from finis._deletion.files import Named, named_in
 from finis._deletion.sources import read_text
 from finis._kube.api import Api
+from finis._kube.concurrency import each
 from finis._uninstall.relay import Relay
 
 # helm has no command for the files of a chart's crds/ folder.
@@ -75,11 +76,7 @@ class Helm:
                 f"there is no Helm release {self._name} in namespace {self._namespace}, "
                 "so nothing was changed; `helm list -A` shows those that there are"
             )
-        manifest, hooks = await self._objects("manifest"), await self._objects("hooks")
-        crds = []
-        # They are only listed as left.
-        with suppress(Error):
-            crds = await self._objects("all", f"--template={_CRDS}")
+        manifest, hooks, crds = await each(("manifest", "hooks", "all"), self._objects)
         uninstalled = last.status == "uninstalled"
         return Release(
             self._name, self._namespace, last.updated, uninstalled, manifest, hooks, crds
@@ -116,10 +113,16 @@ class Helm:
         except (ValueError, IndexError):
             raise HelmFailed(f"{self._program} does not answer as helm 3 or 4 does") from None
 
-    async def _objects(self, *what: str) -> list[Named]:
-        label = f"the output of `helm get {what[0]} {self._name}`"
-        output = await self._run("get", *what)
-        return named_in([(label, read_text(io.BytesIO(output), label))], may_be_empty=True)
+    async def _objects(self, what: str) -> list[Named]:
+        label = f"the output of `helm get {what} {self._name}`"
+        try:
+            output = await self._run("get", what, *[f"--template={_CRDS}"] * (what == "all"))
+            return named_in([(label, read_text(io.BytesIO(output), label))], may_be_empty=True)
+        except Error:
+            if what != "all":
+                raise
+            # CRDs are only listed as left, and the template rests on helm's inner names.
+            return []
 
     async def _run(self, *words: str) -> bytes:
         process = await asyncio.create_subprocess_exec(

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from finis import kinds
 from finis._base.errors import Forbidden
+from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._deletion.files import Named
 from finis._graph import storage
@@ -28,7 +29,9 @@ async def candidates(api: Api, plan: UninstallPlan) -> list[Ref]:
     for kind in {obj.kind for obj in plan.foreign}:
         refs += [Ref(crd.api_version, crd.kind, None, r.name) for r in await served(api, kind)]
     selector = f"app.kubernetes.io/instance={release.name}"
-    refs += [obj.ref for obj in (await scan(api, None, release.namespace, selector=selector))[0]]
+    labelled, _ = await scan(api, None, release.namespace, selector=selector)
+    # Endpoints copy their Service's labels, and go with it though it does not own them.
+    refs += [obj.ref for obj in labelled if obj.kind != Kind("v1", "Endpoints")]
     with suppress(Forbidden):
         sets = [obj.ref for obj in cost.doomed.values() if obj.kind == kinds.StatefulSet]
         claims = await api.resource(kinds.PersistentVolumeClaim)

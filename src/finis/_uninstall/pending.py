@@ -1,7 +1,7 @@
-"""The finalizers that `--objects release` has yet to sweep, in a file.
+"""The finalizers that outlive a release's controllers, in a file until the uninstall is over.
 
-Once the controller has gone, nothing in the cluster shows any more that they were its own, so a
-run that was interrupted by then could not be finished without this.
+Once a controller has gone, nothing in the cluster shows that they were its own. A second run would
+then neither sweep them nor spare their objects' CRD.
 """
 
 from __future__ import annotations

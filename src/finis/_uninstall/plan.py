@@ -29,9 +29,9 @@ _OPTIONS = Options(explain=True)
 class UninstallPlan:
     """`cost` is the plan of all that goes, whether finis or helm deletes it.
 
-    `own` are the objects of the manifest, of which those in `kept` stay, and `ahead` is what finis
-    deletes itself. `stranded` would outlive the `controllers` that release their finalizers;
-    `foreign` are those of them that are no part of the release.
+    `own` are the objects of the manifest, of which those in `kept` stay. finis itself deletes
+    `ahead` before helm does the rest, and `last` after the sweep. `stranded` would outlive the
+    `controllers` that release their finalizers; `foreign` are those of them outside the release.
     """
 
     release: Release
@@ -41,6 +41,7 @@ class UninstallPlan:
     absent: Sequence[Ref]
     kept: Sequence[Object]
     ahead: Sequence[Object]
+    last: Sequence[Object]
     stranded: Held
     foreign: Sequence[Object]
     controllers: Sequence[Object]
@@ -63,10 +64,13 @@ async def plan_uninstall(api: Api, release: Release, objects: Objects | None) ->
     """Raises `Refused` if the release holds or would take a protected object."""
     chosen = await choose(api, Choice((), release.manifest, "", None, False), release.namespace)
     own = list({obj.uid: obj for obj in chosen.objects}.values())
-    reasons = {
+    marks = {
         obj.uid: reason_to_keep(obj, chosen.marked.get(obj.uid), release.name, release.namespace)
-        or ("helm has left it" if release.uninstalled and not obj.deleting else None)
         for obj in own
+    }
+    passed = {obj.uid for obj in own if release.uninstalled and not obj.deleting}
+    reasons = {
+        uid: mark or ("helm has left it" if uid in passed else None) for uid, mark in marks.items()
     }
     # Without CRDs and namespaces, which would hide whose objects they take along.
     plain = [obj for obj in own if not reasons[obj.uid] and obj not in CONTAINERS]
@@ -81,13 +85,20 @@ async def plan_uninstall(api: Api, release: Release, objects: Objects | None) ->
     if objects == "delete":
         added = [o for o in foreign if o.deleting or not keep_mark(o.labels, o.annotations)]
     first = await make_plan(api, [*plain, *added], _OPTIONS) if added else base
-    containers = [obj for obj in own if not reasons[obj.uid] and obj in CONTAINERS]
-    # Deleted, it would wait for ever for a finalizer that nothing is left to release.
-    staying = [obj for obj in holders if obj.uid not in first.doomed and objects != "release"]
-    for container in containers if objects or not foreign else ():
-        if not container.deleting and (inside := await _inside(api, container, staying)):
-            reasons[container.uid] = f"it would take {some_of(inside, 1)}, whose cleanup cannot run"
-    containers = [obj for obj in containers if not reasons[obj.uid]]
+    staying, last = [obj for obj in holders if obj.uid not in first.doomed], []
+    for obj in own if objects or not foreign else ():
+        if (
+            obj in CONTAINERS
+            and not (marks[obj.uid] or obj.deleting)
+            and (inside := await _inside(api, obj, staying))
+        ):
+            if objects == "release":
+                # With the rest, it would start their cleanups while the controller's Pod ends.
+                reasons[obj.uid] = None
+                last.append(obj)
+            else:
+                reasons[obj.uid] = f"it would take {some_of(inside, 1)}, whose cleanup cannot run"
+    containers = [obj for obj in own if obj in CONTAINERS and not reasons[obj.uid]]
     cost = await make_plan(api, [*plain, *added, *containers], _OPTIONS) if containers else first
     kept = [obj for obj in own if reasons[obj.uid]]
     swept = stranded if objects == "release" else {}
@@ -108,6 +119,7 @@ async def plan_uninstall(api: Api, release: Release, objects: Objects | None) ->
         chosen.absent,
         kept,
         _ahead(first, added),
+        last,
         stranded,
         foreign,
         list({one.workload.uid: one.workload for one in base.stranded}.values()),

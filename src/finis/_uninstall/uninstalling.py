@@ -9,6 +9,7 @@ from functools import partial
 
 from finis._base.errors import Error, Refused
 from finis._base.objects import Object, Ref
+from finis._base.text import some_of
 from finis._client.client import Client
 from finis._deletion.leftovers import Leftover, explain_leftovers
 from finis._deletion.plan import make_plan
@@ -46,6 +47,7 @@ class Uninstall:
         self.uninstalled = False
         self._kube, self._api, self._helm = kube, kube._api, helm
         self._deadline: float | None = None
+        self._watched: Watched = lambda teardown, work: work
         self._sweep = None
         if plan.objects == "release" and plan.stranded:
             by_uid = {ref.uid: names for ref, names in plan.stranded.items()}
@@ -67,14 +69,14 @@ class Uninstall:
             raise Refused(plan.undecided)
         await self._helm.require_unchanged(plan.release)
         may_stay = await candidates(self._api, plan)
-        if self._sweep:
+        if self._sweep or (plan.stranded and plan.kept):
             pending.save(plan.stranded)
         self._watched = watched
         self._deadline = None if timeout is None else time.monotonic() + timeout
         after_hooks = plan.release.pre_delete_hooks and not (
             before_hooks or plan.release.uninstalled
         )
-        if not (after_hooks or await self._clean_up()):
+        if not (after_hooks or await self._delete(plan.ahead)):
             return False
         if not (plan.release.uninstalled or await self._run_helm(clean_up=bool(after_hooks))):
             return False
@@ -82,7 +84,7 @@ class Uninstall:
             if not await self._wait_for(obj.ref for obj in plan.controllers):
                 return False
             await self._release(self._sweep)
-            if self.swept.failed:
+            if self.swept.failed or not await self._delete(plan.last):
                 return False
         if not await self._wait_for(
             [*(obj.ref for obj in plan.cost.doomed.values()), *plan.absent]
@@ -98,9 +100,9 @@ class Uninstall:
     def _time_left(self) -> float | None:
         return None if self._deadline is None else max(0, self._deadline - time.monotonic())
 
-    async def _clean_up(self) -> bool:
+    async def _delete(self, objects: Sequence[Object]) -> bool:
         # Read again: a hook may have deleted some, and the question may have taken long.
-        refs = [obj.ref for obj in self.plan.ahead]
+        refs = [obj.ref for obj in objects]
         found = await look_up(self._api, refs)
         gone = [ref for ref in (*refs, *self.plan.absent) if ref not in found]
         return await self._tear_down(list(found.values()), gone, send=True)
@@ -108,7 +110,7 @@ class Uninstall:
     async def _run_helm(self, *, clean_up: bool) -> bool:
         """With `clean_up`, helm's first DELETE of the release waits for the cleanups."""
         own = {await self._address(obj) for obj in self.plan.own}
-        kept = {await self._address(obj) for obj in self.plan.kept}
+        kept = {await self._address(obj) for obj in (*self.plan.kept, *self.plan.last)}
         hooks_done, go_on = asyncio.Event(), asyncio.Event()
 
         async def may_delete(address: Address) -> bool:
@@ -124,7 +126,7 @@ class Uninstall:
             await asyncio.wait([helm, waiting], return_when=asyncio.FIRST_COMPLETED)
             if not hooks_done.is_set():
                 helm.result()
-            if clean_up and not await self._clean_up():
+            if clean_up and not await self._delete(self.plan.ahead):
                 return False
             go_on.set()
             await helm
@@ -165,6 +167,8 @@ class Uninstall:
         return finished
 
     async def _release(self, rule: sweep.Sweep) -> None:
+        if spared := await look_up(self._api, [obj.ref for obj in self.plan.controllers]):
+            raise Error(f"helm has left {some_of(list(spared), 3)}, so its finalizers stay")
         while True:
             found = await look_up(self._api, self.plan.stranded)
             removals = await sweep.plan(self._kube, rule, objects=found.values())

@@ -16,7 +16,7 @@ from finis.cli import errors
 from finis.cli.cost import check_refused, show_cost
 from finis.cli.deleting import report_json, say_remaining, warn_of_trouble
 from finis.cli.output import complain, confirm, note, print_json, say, warn, warn_unseen
-from finis.cli.progress import tally, with_progress
+from finis.cli.progress import with_progress
 from finis.cli.removals import listing, show_failures
 
 
@@ -66,8 +66,8 @@ async def uninstall(kube: Client, name: str, settings: Settings) -> int:
 
 def _show_steps(work: Uninstall, settings: Settings, write: Callable[..., None]) -> None:
     plan, release = work.plan, work.plan.release
-    ahead = {obj.uid for obj in plan.ahead}
-    rest = [obj for obj in plan.own if obj.uid in plan.cost.reach.named - ahead]
+    helms = plan.cost.reach.named - {obj.uid for obj in (*plan.ahead, *plan.last)}
+    rest = [obj for obj in plan.own if obj.uid in helms]
     hooks = [f"{hook.kind.kind} {hook.name}" for hook in release.pre_delete_hooks]
     steps: list[tuple[str, list[Any]]] = [
         ("helm runs the pre-delete hooks", [] if release.uninstalled else hooks),
@@ -76,8 +76,9 @@ def _show_steps(work: Uninstall, settings: Settings, write: Callable[..., None])
     if settings.before_hooks:
         steps.reverse()
     steps += [
-        (f"{'finis waits for' if release.uninstalled else 'helm deletes'} {tally(rest)}", rest),
+        ("finis waits for these" if release.uninstalled else "helm deletes these", rest),
         ("finis takes finalizers off", list(plan.stranded) if plan.objects == "release" else []),
+        ("finis deletes these, and what is in them", list(plan.last)),
     ]
     write((f"Release {release.name} in namespace {release.namespace}", "bold"))
     for number, (title, items) in enumerate((step for step in steps if step[1]), 1):
@@ -118,7 +119,7 @@ def _report(work: Uninstall, settings: Settings) -> None:
     show_failures(swept.failed)
     if swept.journal:
         released = count(len(swept.changed), "object")
-        note(f"Took finalizers off {released}; `finis restore` puts them back from {swept.journal}")
+        note(f"Took finalizers off {released}; the journal is {swept.journal}")
     if settings.as_json:
         last = report_json(teardown, work.remaining) if teardown else {}
         failed = [{"object": ref.to_json(), "reason": why} for ref, why in swept.failed.items()]
