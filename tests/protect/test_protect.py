@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import shlex
+from contextlib import suppress
 
 import pytest
 
@@ -11,6 +12,7 @@ import finis
 from finis import Ref, kinds
 from finis._protect import probe, protecting
 from finis._protect.rules import placing
+from finis._protect.rules.policy import POLICY_SPEC
 from finis.testing import ControlPlane, PlaneError
 from tests.support import (
     create,
@@ -440,6 +442,26 @@ async def test_a_server_without_policies_is_refused(scene, proxy, monkeypatch):
     assert proxy.count(verb="write") == 0
 
 
+async def test_a_policy_that_is_not_enforced_is_an_error(kube, scene, monkeypatch):
+    await kube.unprotect(uninstall=True)
+    # Like a server whose admission plugin is off, this one stores all and refuses nothing.
+    monkeypatch.setitem(POLICY_SPEC, "matchConditions", [{"name": "off", "expression": "false"}])
+    monkeypatch.setattr(protecting, "PATIENCE_SECONDS", 0)
+    obj = scene.make()
+
+    async def fails():
+        with suppress(finis.Error):
+            await protect(kube, obj)
+            return False
+        return True
+
+    # The server may still use the policy of the test before for a second.
+    await until(fails)
+    with pytest.raises(finis.Error, match="is NOT protected"):
+        await protect(kube, obj)
+    await kube.unprotect(uninstall=True)
+
+
 async def test_a_user_who_may_not_delete_is_told_that_nothing_confirmed_it(kube, scene):
     await protect(kube, scene.make())
     obj = scene.make()
@@ -448,6 +470,28 @@ async def test_a_user_who_may_not_delete_is_told_that_nothing_confirmed_it(kube,
         (warning,) = (await limited.protect(obj, reason=WHY)).warnings
     assert f"no dry run could confirm that {obj} is protected" in warning
     eventually(lambda: scene.refusal(obj))
+
+
+async def test_delete_refuses_before_it_deletes_anything_and_why_explains(kube, scene):
+    owner, late_owner, bystander = scene.make(), scene.make(), scene.make()
+    kept, adopted = scene.make(owners=[owner]), scene.make()
+    await protect(kube, kept, adopted)
+    scene.patch(adopted, {"metadata": {"ownerReferences": [reference(late_owner)]}})
+    namespace = await kube.get(kinds.Namespace, scene.namespace)
+    for target in (kept, owner, late_owner, namespace):
+        with pytest.raises(finis.Refused, match=f"{WHY}. To lift that: finis unprotect"):
+            await kube.plan_delete(bystander, target)
+
+    tenant = user_with_role(scene.plane, scene.namespace, rule("*", "configmaps"))
+    for user in (scene.plane.kubeconfig, tenant):
+        arguments = ["delete", "cm", bystander.name, owner.name, "-n", scene.namespace, "--yes"]
+        assert WHY in scene.finis(*arguments, code=2, kubeconfig=user).stderr
+    assert all(map(scene.is_untouched, (owner, late_owner, bystander, kept, adopted)))
+
+    (blocker,) = (await kube.why(owner)).blockers
+    assert f"take along {kept}, which is protected: {WHY}" in blocker.detail
+    (remedy,) = blocker.remedies
+    assert remedy.command.startswith(f"finis unprotect configmaps/{kept.name} -n {scene.namespace}")
 
 
 async def test_the_examples_in_the_docs_run(kube, scene):

@@ -13,7 +13,7 @@ from finis._base.objects import Object, Ref
 from finis._base.resource import Unseen
 from finis._base.text import some_of
 from finis._deletion.dependents import Finder
-from finis._deletion.protected import refuse_protected
+from finis._deletion.protected import refuse_protected, rehearse
 from finis._deletion.result import DeletePlan
 from finis._deletion.rules import cost
 from finis._deletion.rules.cascade import cleanups
@@ -27,7 +27,6 @@ from finis._graph.graph import BINDINGS, CONTAINERS, CRDS
 from finis._graph.inquiry import Inquiry
 from finis._kube.api import Api
 from finis._kube.concurrency import each
-from finis._kube.delete import delete_object
 from finis._kube.scan import scannable
 
 _WHO_AM_I = Kind("authentication.k8s.io/v1", "SelfSubjectReview")
@@ -81,7 +80,7 @@ async def make_plan(
     something whose contents finis would delete ahead of it.
     """
     named = list({obj.uid: obj for obj in named}.values())
-    await each([obj for obj in named if obj in CONTAINERS], lambda obj: _rehearse(api, obj))
+    await each([obj for obj in named if obj in CONTAINERS], lambda obj: rehearse(api, obj))
     async with AsyncExitStack() as stack:
         resources, _ = await scannable(api, insist=True)
         survey = Survey(api, Finder(api, stack), resources)
@@ -93,7 +92,7 @@ async def make_plan(
     owners = {list(reach.above(uid))[-1] for uid in steps.steps.keys() - reach.named}
     await each(
         [obj for obj in named if obj.uid in owners and obj not in CONTAINERS],
-        lambda obj: _rehearse(api, obj),
+        lambda obj: rehearse(api, obj),
     )
     stranded = list(cost.stranded(reach, found))
     hooks = list(cost.unserved_hooks(reach))
@@ -106,10 +105,6 @@ async def make_plan(
     unseen = sorted({entry.resource: entry for entry in sorted(survey.unseen)}.values())
     warnings = [*_of_stranded(stranded, hooks), *_of_order(reach, found, steps)]
     return Plan(options, reach, steps, impact, stranded, warnings, unseen)
-
-
-async def _rehearse(api: Api, obj: Object) -> None:
-    await delete_object(api, obj, dry_run=True)
 
 
 async def _controllers(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from finis import kinds
 from finis._base.errors import ApiError, Forbidden, NotServed, Refused
@@ -15,6 +16,7 @@ from finis._kube.concurrency import each
 from finis._kube.delete import delete_object
 from finis._kube.lookup import look_up
 
+_HEAD = "nothing was deleted: the plan holds a protected object"
 _SHOWN = 5
 
 
@@ -33,26 +35,32 @@ async def refuse_protected(api: Api, named: Sequence[Object], along: Sequence[Ob
         # Few users may read policies, but whoever may delete can ask for a dry run. For one
         # object alone, the delete itself gets the same answer.
         asked = named if len(named) + len(along) > 1 else ()
-        lines = [line for line in await each(asked, lambda obj: _dry_run(api, obj)) if line]
-    else:
-        objects = {obj.ref: obj for obj in (*named, *along)} if stored.by_key else {}
-        volumes = [ref for ref, obj in objects.items() if is_a(obj, kinds.PersistentVolume)]
-        objects.update(await look_up(api, volumes, whole=True))
-        lines = [
-            f"cannot delete {ref}: {refusal(ref, found)}"
-            for ref, obj in objects.items()
-            if (found := stored.against(obj))
-        ]
+        await each(asked, lambda obj: _ask_the_server(api, obj))
+        return
+    objects = {obj.ref: obj for obj in (*named, *along)} if stored.by_key else {}
+    volumes = [ref for ref, obj in objects.items() if is_a(obj, kinds.PersistentVolume)]
+    objects.update(await look_up(api, volumes, whole=True))
+    lines = [
+        f"cannot delete {ref}: {refusal(ref, found)}"
+        for ref, obj in objects.items()
+        if (found := stored.against(obj))
+    ]
     if lines:
         more = [f"and {len(lines) - _SHOWN:,} more"] * (len(lines) > _SHOWN)
-        head = "nothing was deleted: the plan holds a protected object"
-        raise Refused("\n".join([head, *map(printable, lines[:_SHOWN]), *more]))
+        raise Refused("\n".join([_HEAD, *map(printable, lines[:_SHOWN]), *more]))
 
 
-async def _dry_run(api: Api, obj: Object) -> str:
+async def rehearse(api: Api, obj: Object) -> None:
+    """A dry run of the delete. Raises `Refused` for a protection, and any other error as it is."""
     try:
         await delete_object(api, obj, dry_run=True)
     except ApiError as error:
         if is_refusal(error.message):
-            return str(error)
-    return ""
+            raise Refused(f"{_HEAD}\n{error}") from None
+        raise
+
+
+async def _ask_the_server(api: Api, obj: Object) -> None:
+    # Whatever else stands in the way is for the delete itself to report.
+    with suppress(ApiError):
+        await rehearse(api, obj)

@@ -116,11 +116,11 @@ class Protections:
 def refusal(ref: Ref, protections: Sequence[Protection]) -> str:
     """Why `ref` may not be deleted, and what lifts that. The API server says the same."""
     first, *others = protections
-    what = "it is protected"
-    if key(first.object) != key(ref):
-        what = f"it would take along {first.object}, which is protected"
+    why = f"is protected: {first.reason}. To lift that: {first.command}"
+    if key(first.object) == key(ref):
+        return f"it {why}"
     more = f" ({len(others):,} more: see `finis protect --list`)" if others else ""
-    return f"{what}: {first.reason}. To lift that: {first.command}{more}"
+    return f"it would take along {first.object}, which {why}{more}"
 
 
 def is_refusal(message: str) -> bool:

@@ -18,9 +18,11 @@ from finis._protect.rules.policy import refusal_line
 
 Entries: TypeAlias = Mapping[int, Mapping[str, Protection]]
 
-# New entries leave room for those that are there to grow.
-_FOR_NEW = 220_000
-_AT_MOST = 250_000
+# Every delete in the cluster pays for each binding, so they are filled well. New entries leave
+# some room for those that are there to grow.
+_FOR_NEW = 240_000
+_AT_MOST = 255_000
+# The most that a guarded object's message adds where it is guarded for several.
 _COUNT_OF_OTHERS = 50
 
 
@@ -38,7 +40,8 @@ class _Binding:
         """Add it, or put it in its namesake's place, if there is room."""
         longer = {}
         for ref in (entry.object, *entry.guards):
-            size = len((refusal_line(ref, [entry]) + key(ref)).encode()) + _COUNT_OF_OTHERS
+            size = len((refusal_line(ref, [entry]) + key(ref)).encode()) + 2
+            size += _COUNT_OF_OTHERS * (ref is not entry.object)
             if size > self._lines.get(key(ref), 0):
                 longer[key(ref)] = size
         size = self._size + sum(size - self._lines.get(k, 0) for k, size in longer.items())
