@@ -49,6 +49,20 @@ async def settle(api: Api, rule: Callable[[Evidence], T]) -> T:
         await gatherer.answer(questions)
 
 
+async def scan_any_version(
+    api: Api, resources: Sequence[Resource], namespace: str | None, take: Callable[[Object], bool]
+) -> list[Unseen]:
+    """Show `take` each object's metadata, perhaps twice. Returns what could not be listed."""
+    _, unseen = await scan(api, resources, namespace, keep=take)
+    # Objects need no converter in the version that they are stored in.
+    unconverted = {entry.resource for entry in unseen if is_conversion_failure(entry.reason)}
+    others: list[Resource] = []
+    for kind in (resource.kind for resource in resources if resource.name in unconverted):
+        others += (await api.discovery.versions(kind.group, kind.kind))[1:]
+    await scan(api, others, namespace, keep=take)
+    return unseen
+
+
 class _Gatherer:
     def __init__(self, api: Api, evidence: Evidence) -> None:
         self._api = api
@@ -209,16 +223,7 @@ class _Gatherer:
                 found[obj.uid] = trim(obj)
             return False
 
-        _, unseen = await scan(self._api, resources, namespace, keep=take)
-        # Objects need no converter in the version that they are stored in.
-        unconverted = {entry.resource for entry in unseen if is_conversion_failure(entry.reason)}
-        others = [
-            version
-            for resource in resources
-            if resource.name in unconverted
-            for version in self._evidence.versions(resource.kind)[1:]
-        ]
-        await scan(self._api, others, namespace, keep=take)
+        unseen = await scan_any_version(self._api, resources, namespace, take)
         return Answer(sorted(found.values(), key=str), (*broken, *unseen))
 
 

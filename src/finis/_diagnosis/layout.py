@@ -74,7 +74,7 @@ def explain(diagnosis: Diagnosis) -> list[Line]:
     lines = [[Span(_headline(diagnosis), "headline")]]
     notes = [[Span(note)] for note in diagnosis.notes]
     if [(b.cause, b.object) for b in diagnosis.blockers] == [("not-deleting", diagnosis.object)]:
-        return [*lines, *notes, [], *_remedies(groups[0]), *_unseen(diagnosis.unseen)]
+        return [*lines, *notes, [], *_remedies(groups[0]), *unseen_lines(diagnosis.unseen)]
     lines += _tree(diagnosis.object, groups)
     if diagnosis.deleting and diagnosis.exists and not groups:
         lines.append([Span("Kubernetes' own controllers can take a minute to notice.")])
@@ -85,7 +85,7 @@ def explain(diagnosis: Diagnosis) -> list[Line]:
             [],
             [Span(f"`finis why -o json` explains {count(more, 'more cause')}.", "quiet")],
         ]
-    return lines + [[]] * bool(notes and groups) + notes + _unseen(diagnosis.unseen)
+    return lines + [[]] * bool(notes and groups) + notes + unseen_lines(diagnosis.unseen)
 
 
 def summarize(diagnoses: Sequence[Diagnosis], unseen: Iterable[Unseen] = ()) -> list[Line]:
@@ -94,7 +94,7 @@ def summarize(diagnoses: Sequence[Diagnosis], unseen: Iterable[Unseen] = ()) -> 
     held: dict[Hashable, dict[Ref, Diagnosis]] = {}
     for diagnosis in diagnoses:
         for blocker in diagnosis.blockers:
-            cause = _cause(blocker)
+            cause = cause_of(blocker)
             roots.setdefault(cause, {}).setdefault((blocker.object, blocker.remedies), blocker)
             held.setdefault(cause, {})[diagnosis.object] = diagnosis
     verdict = f"{count(len(diagnoses), 'object')} stuck, with {count(len(roots), 'root cause')}."
@@ -104,19 +104,19 @@ def summarize(diagnoses: Sequence[Diagnosis], unseen: Iterable[Unseen] = ()) -> 
     for cause in sorted(roots, key=lambda cause: -len(held[cause])):
         group = list(roots[cause].values())
         objects = list(dict.fromkeys(blocker.object for blocker in group))
-        lines += [[], [Span(_counted(objects), "headline"), Span(f"  {label(group[0])}", "cause")]]
+        lines += [[], [Span(counted(objects), "headline"), Span(f"  {label(group[0])}", "cause")]]
         if len(objects) > 1:
-            lines.append(_row("which", some_of(objects, _IN_A_ROW)))
+            lines.append(row("which", some_of(objects, _IN_A_ROW)))
         own = set(objects)
         if others := [ref for ref in held[cause] if ref not in own]:
-            lines.append(_row("holds up", some_of(others, _IN_A_ROW)))
+            lines.append(row("holds up", some_of(others, _IN_A_ROW)))
         if ages := [d.age for d in held[cause].values() if d.age is not None]:
-            lines.append(_row("stuck for", f"{'up to ' * (len(ages) > 1)}{duration(max(ages))}"))
+            lines.append(row("stuck for", f"{'up to ' * (len(ages) > 1)}{duration(max(ages))}"))
         lines += ([Span("  "), *line] for line in _paragraph(group, titled=False) if line)
     if free := [diagnosis.object for diagnosis in diagnoses if not diagnosis.blockers]:
         lines += [[], [Span("No blocker found for: ", "headline"), Span(some_of(free, _IN_A_ROW))]]
         lines.append([Span("  Kubernetes' own controllers can take a minute to notice a fix.")])
-    return lines + _unseen([*unseen, *{entry: None for d in diagnoses for entry in d.unseen}])
+    return lines + unseen_lines([*unseen, *{entry: None for d in diagnoses for entry in d.unseen}])
 
 
 def _headline(diagnosis: Diagnosis) -> str:
@@ -157,7 +157,7 @@ def _state(blocker: Blocker) -> str:
     return "gone"
 
 
-def _cause(blocker: Blocker) -> Hashable:
+def cause_of(blocker: Blocker) -> Hashable:
     if owner := blocker.owner:
         purposes = tuple(r.purpose for r in blocker.remedies if not r.precaution)
         return blocker.finalizer, owner.manager, owner.state, owner.workload, purposes
@@ -170,7 +170,7 @@ def _cause(blocker: Blocker) -> Hashable:
 def _by_cause(blockers: Iterable[Blocker]) -> list[list[Blocker]]:
     groups: dict[Hashable, list[Blocker]] = {}
     for blocker in blockers:
-        groups.setdefault(_cause(blocker), []).append(blocker)
+        groups.setdefault(cause_of(blocker), []).append(blocker)
     return sorted(groups.values(), key=lambda group: (group[0].passing, -len(group)))
 
 
@@ -204,7 +204,7 @@ def _tree(target: Ref, groups: list[list[Blocker]]) -> list[Line]:
         if hidden := group[shown:]:
             paths = {blocker.path for blocker in hidden}
             above = _links(hidden[0]) if len(paths) == 1 else []
-            rest = f"… and {_counted([blocker.object for blocker in hidden], 'more ')}"
+            rest = f"… and {counted([blocker.object for blocker in hidden], 'more ')}"
             root.reach([*above, rest]).labels.append(label(hidden[0]))
     if more := len(groups[_CAUSES_IN_TREE:]):
         root.reach([f"… and {count(more, 'more cause')}"])
@@ -239,9 +239,9 @@ def _paragraph(group: list[Blocker], *, titled: bool) -> list[Line]:
         else:
             named = f"{whose}, {owner.manager}, " if owner.manager else f"{whose} "
             lines.append([Span(named), Span(*_STATES[owner.state]), Span(":")])
-        lines += (_row(*fact.split(": ", 1)) for fact in owner.evidence)
+        lines += (row(*fact.split(": ", 1)) for fact in owner.evidence)
         if first.detail != awaits_release(first.finalizer):
-            lines.append(_row("note", first.detail))
+            lines.append(row("note", first.detail))
     else:
         details = {blocker.detail: blocker for blocker in group[:2]}
         for text, blocker in details.items():
@@ -253,19 +253,22 @@ def _paragraph(group: list[Blocker], *, titled: bool) -> list[Line]:
     for said, about in list(heard.items())[:3]:
         words = ": ".join(filter(None, (said.reason, _clipped(said.message))))
         source = f"{said.source}, on {about.name}" if group[1:] else said.source
-        lines.append([*_row("said", words), Span(f" ({source})", "quiet")])
+        lines.append([*row("said", words), Span(f" ({source})", "quiet")])
     if first.advice or first.remedies:
         lines += [[]] * bool(owner and not titled) + _remedies(group)
     return lines
 
 
 def _remedies(group: list[Blocker]) -> list[Line]:
+    return remedy_lines(group[0].advice, (r for blocker in group for r in blocker.remedies))
+
+
+def remedy_lines(advice: str, remedies: Iterable[Remedy]) -> list[Line]:
     lines: list[Line] = []
     alike: dict[tuple[str, str], list[Remedy]] = {}
-    for blocker in group:
-        for remedy in blocker.remedies:
-            alike.setdefault((remedy.purpose, remedy.risk), []).append(remedy)
-    advice, word = group[0].advice, "Fix: "
+    for remedy in remedies:
+        alike.setdefault((remedy.purpose, remedy.risk), []).append(remedy)
+    word = "Fix: "
     for (purpose, risk), offered in sorted(alike.items(), key=lambda it: not it[1][0].precaution):
         if offered[0].precaution:
             lead = Span("First ", "headline")
@@ -286,7 +289,7 @@ def _remedies(group: list[Blocker]) -> list[Line]:
     return lines + ([[Span(word, "headline"), Span(_lower(advice))]] if advice else [])
 
 
-def _unseen(unseen: Iterable[Unseen]) -> list[Line]:
+def unseen_lines(unseen: Iterable[Unseen]) -> list[Line]:
     reasons = dict(reversed(list(unseen)))
     if not reasons:
         return []
@@ -298,11 +301,11 @@ def _unseen(unseen: Iterable[Unseen]) -> list[Line]:
     ]
 
 
-def _row(name: str, text: str) -> Line:
+def row(name: str, text: str) -> Line:
     return [Span(f"  {name:<10} ", "quiet"), Span(text)]
 
 
-def _counted(refs: Sequence[Ref], more: str = "") -> str:
+def counted(refs: Sequence[Ref], more: str = "") -> str:
     """`Bucket shop/logs`, `400 Buckets`, or `400 objects` of several kinds."""
     if len(refs) == 1:
         return str(refs[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -34,12 +34,27 @@ async def listening(runtime: Runtime, loops: Sequence[Loop]) -> AsyncIterator[No
         )
     )
 
+    def unready() -> list[str]:
+        return [reason for loop in loops for reason in runtime.unready(loop)]
+
+    async with serving(runtime.settings.listen, ours, unready):
+        yield
+
+
+@asynccontextmanager
+async def serving(
+    addresses: Sequence[tuple[str | None, int]],
+    ours: CollectorRegistry,
+    unready: Callable[[], Sequence[str]],
+) -> AsyncIterator[None]:
+    """Serve `ours` and the default registry. `unready` gives the reasons for not being ready."""
+
     async def healthz(request: web.Request) -> web.Response:
         # To answer at all proves the event loop alive. A restart would not cure an outage.
         return web.Response(text="ok\n")
 
     async def readyz(request: web.Request) -> web.Response:
-        reasons = [printable(reason) for loop in loops for reason in runtime.unready(loop)]
+        reasons = [printable(reason) for reason in unready()]
         return web.Response(
             text="\n".join(reasons or ["ok"]) + "\n", status=503 if reasons else 200
         )
@@ -57,7 +72,7 @@ async def listening(runtime: Runtime, loops: Sequence[Loop]) -> AsyncIterator[No
     server = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await server.setup()
     try:
-        for interface, port in runtime.settings.listen:
+        for interface, port in addresses:
             try:
                 await web.TCPSite(server, interface, port).start()
             except OSError as error:

@@ -11,7 +11,6 @@ from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref, view
 from finis._base.resource import Unseen
-from finis._diagnosis.command import merge
 from finis._diagnosis.result import Blocker, Diagnosis, Remedy
 from finis._diagnosis.rules import admission, contents, conversion, overdue, remedies, waits
 from finis._diagnosis.rules.forecast import forecast
@@ -161,7 +160,7 @@ def _with_precautions(inquiry: Inquiry, steps: Mapping[str, Step]) -> dict[str, 
             queue += onward
 
     def careful(step: Step, keep: Iterable[Remedy]) -> Step:
-        first = _merged(keep)
+        first = remedies.merged(keep)
 
         def after(blocker: Blocker) -> Blocker:
             return replace(blocker, remedies=(*first, *blocker.remedies))
@@ -226,19 +225,8 @@ def _distinct(blockers: list[Blocker]) -> tuple[Blocker, ...]:
         )
         same.setdefault(key, []).append(blocker)
     return tuple(
-        replace(found[0], remedies=_merged(r for b in found for r in b.remedies))
+        replace(found[0], remedies=remedies.merged(r for b in found for r in b.remedies))
         if found[1:]
         else found[0]
         for _, found in sorted(same.items())
-    )
-
-
-def _merged(offered: Iterable[Remedy]) -> tuple[Remedy, ...]:
-    alike: dict[tuple[str, str], list[Remedy]] = {}
-    for remedy in offered:
-        alike.setdefault((remedy.purpose, remedy.risk), []).append(remedy)
-    return tuple(
-        replace(found[0], _command=command)
-        for found in sorted(alike.values(), key=lambda found: not found[0].precaution)
-        for command in merge((remedy._command for remedy in found), most=len(found))
     )

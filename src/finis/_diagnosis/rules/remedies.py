@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from finis import kinds, names
@@ -12,7 +13,7 @@ from finis._base.builtin import is_builtin_finalizer
 from finis._base.kind import Kind
 from finis._base.known_finalizers import known_finalizer
 from finis._base.objects import Object, Ref
-from finis._diagnosis.command import Command
+from finis._diagnosis.command import Command, merge
 from finis._diagnosis.result import Remedy
 from finis._diagnosis.rules.step import Refusal
 from finis._graph.fields import is_a
@@ -239,6 +240,18 @@ def get_past(evidence: Evidence, refusals: Sequence[Refusal]) -> tuple[Remedy, .
         "Ignore the webhook while it is down",
         _patch(evidence, gate, "strategic", ignore),
         "Every write that it should check goes unchecked while it is down.",
+    )
+
+
+def merged(offered: Iterable[Remedy]) -> tuple[Remedy, ...]:
+    """The same remedies in fewer commands."""
+    alike: dict[tuple[str, str], list[Remedy]] = {}
+    for remedy in offered:
+        alike.setdefault((remedy.purpose, remedy.risk), []).append(remedy)
+    return tuple(
+        replace(found[0], _command=command)
+        for found in sorted(alike.values(), key=lambda found: not found[0].precaution)
+        for command in merge((remedy._command for remedy in found), most=len(found))
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -40,11 +40,15 @@ def _overdue(inquiry: Inquiry, scope: Scope) -> list[Object]:
     inquiry.note_unseen(unseen)
     if scope.namespace is None and any(" is forbidden: " in entry.reason for entry in unseen):
         answers += _read(inquiry, scope.resources, scope.home)
+    return overdue(inquiry, (obj for answer in answers for obj in answer.objects), scope.older_than)
+
+
+def overdue(inquiry: Inquiry, objects: Iterable[Object], older_than: timedelta) -> list[Object]:
+    """Those whose deletion was asked for at least this long ago, oldest first."""
     found = {
         obj.uid: obj
-        for answer in answers
-        for obj in answer.objects
-        if obj.deleting and max(age(inquiry, obj), timedelta()) >= scope.older_than
+        for obj in objects
+        if obj.deleting and max(age(inquiry, obj), timedelta()) >= older_than
     }
     return sorted(found.values(), key=lambda obj: (-age(inquiry, obj), str(obj)))
 
