@@ -114,3 +114,58 @@ tests:
       - expr: 'count(ALERTS{alertname="FinisControllerDown",alertstate="firing"})'
         eval_time: 20m
         exp_samples: [{value: 1}]
+  - name: FinisObjectsStuck
+    interval: 1m
+    input_series:
+      - series: 'finis_stuck_oldest_seconds{cause="finalizer",namespace="n"}'
+        values: 0+60x30
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisObjectsStuck",alertstate="firing"})'
+        eval_time: 10m
+      - expr: 'count(ALERTS{alertname="FinisObjectsStuck",alertstate="firing"})'
+        eval_time: 25m
+        exp_samples: [{value: 1}]
+  - name: FinisDeletionWouldFail
+    interval: 1m
+    input_series:
+      - series: 'finis_audit_findings{check="admission",severity="error"}'
+        values: 0x10 1x30
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisDeletionWouldFail",alertstate="firing"})'
+        eval_time: 20m
+      - expr: 'count(ALERTS{alertname="FinisDeletionWouldFail",alertstate="firing"})'
+        eval_time: 30m
+        exp_samples: [{value: 1}]
+  - name: FinisDeletionAtRisk
+    interval: 1m
+    input_series:
+      - series: 'finis_audit_findings{check="finalizer",namespace="n",severity="warning"}'
+        values: 1x90
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisDeletionAtRisk",alertstate="firing"})'
+        eval_time: 30m
+      - expr: 'count(ALERTS{alertname="FinisDeletionAtRisk",alertstate="firing"})'
+        eval_time: 70m
+        exp_samples: [{value: 1}]
+  - name: FinisAuditIncomplete
+    interval: 1m
+    input_series:
+      - series: 'finis_audit_unseen{job="a"}'
+        values: 2x90
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisAuditIncomplete",alertstate="firing"})'
+        eval_time: 30m
+      - expr: 'count(ALERTS{alertname="FinisAuditIncomplete",alertstate="firing"})'
+        eval_time: 70m
+        exp_samples: [{value: 1}]
+  - name: FinisAuditStopped
+    interval: 1m
+    input_series:
+      - series: 'finis_audit_last_success_timestamp_seconds{job="a"}'
+        values: 0+60x10 stale
+    promql_expr_test:
+      - expr: 'count(ALERTS{alertname="FinisAuditStopped",alertstate="firing"})'
+        eval_time: 30m
+      - expr: 'count(ALERTS{alertname="FinisAuditStopped",alertstate="firing"})'
+        eval_time: 45m
+        exp_samples: [{value: 1}]

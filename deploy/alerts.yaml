@@ -1,5 +1,6 @@
-# Prometheus alert rules for controllers built on finis. With the Prometheus Operator, this file is
-# the `spec` of a PrometheusRule. `promtool test rules deploy/alerts.test.yaml` tests it.
+# Prometheus alert rules for controllers built on finis, and for `finis audit --watch`. With the
+# Prometheus Operator, this file is the `spec` of a PrometheusRule.
+# `promtool test rules deploy/alerts.test.yaml` tests it.
 #
 # Go controllers report under some of these names too, so those rules keep to the targets that
 # also report finis_cached_objects.
@@ -89,3 +90,47 @@ groups:
         annotations:
           summary: "No replica of {{ $labels.job }} reports, so no deletion finishes."
           description: "If it was uninstalled without `finis retire`, its finalizers are still on."
+
+  - name: finis-audit
+    rules:
+      - alert: FinisObjectsStuck
+        # A Pod may be given hours to shut down.
+        expr: max by (cause, namespace) (finis_stuck_oldest_seconds{cause!="grace-period"}) > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A deletion has been stuck for {{ $value | humanizeDuration }} ({{ $labels.cause }})."
+          description: "`finis stuck` says which objects, and how to fix it."
+
+      - alert: FinisDeletionWouldFail
+        expr: max by (check, namespace) (finis_audit_findings{severity="error", check!="stuck"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Deleting something would hang or leak today ({{ $labels.check }})."
+          description: "`finis audit` names the objects and the remedies."
+
+      - alert: FinisDeletionAtRisk
+        expr: max by (check, namespace) (finis_audit_findings{severity="warning"}) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "Deleting something may hang or leak ({{ $labels.check }})."
+          description: "`finis audit` says what it looked at. The state may be meant."
+
+      - alert: FinisAuditIncomplete
+        expr: finis_audit_unseen > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "The audit cannot look at {{ $value }} kinds."
+          description: "Its log names them, and says why."
+
+      - alert: FinisAuditStopped
+        # Raise the limit if --every is longer than a few minutes.
+        expr: |
+          time() - max by (job) (max_over_time(finis_audit_last_success_timestamp_seconds[1d])) > 1800
+        labels: {severity: warning}
+        annotations:
+          summary: "No audit has ended for {{ $value | humanizeDuration }}, so stuck deletions raise no alert."
+          description: "See whether its Pod runs, and what its log says."

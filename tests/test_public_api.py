@@ -11,13 +11,13 @@ from tests.support import ROOT
 
 EXPORTS = {
     "finis": """
-        ApiError Blocked Blocker Cache Change Cleanup Client ConfigError Conflict Context Controller
-        Crd DONE DeletePlan Diagnosis Done Error ExecFailed Finalizer FinalizerOwner Forbidden
-        Impact InputError Invalid InvalidSpec JobFailed Key Kind Loop LoopContext
+        ApiError Audit Blocked Blocker Cache Change Cleanup Client ConfigError Conflict Context
+        Controller Crd DONE DeletePlan Diagnosis Done Error ExecFailed Finalizer FinalizerOwner
+        Finding Forbidden Impact InputError Invalid InvalidSpec JobFailed Key Kind Loop LoopContext
         NamespaceTerminating NotFound NotOwned NotServed Object OwnerReference PassOutcome
-        Protection ProtectionChange Ref Refused Remedy Resource Said Selector Stuck TaskContext
-        Unauthorized Unreachable Unseen Wait Watch connect is_builtin_finalizer known_finalizer
-        optional run serve
+        Protection ProtectionChange Ref Refused Remedy Resource Said Selector Stuck StuckReport
+        TaskContext Unauthorized Unreachable Unseen Wait Watch connect is_builtin_finalizer
+        known_finalizer optional run serve
     """,
     "finis.sync": "Client connect",
     "finis.testing": """

@@ -6,6 +6,7 @@ if TYPE_CHECKING:
     from finis import kinds as kinds
     from finis import names as names
     from finis import sync as sync
+    from finis._audit.result import Audit, Finding
     from finis._base.builtin import is_builtin_finalizer
     from finis._base.errors import (
         ApiError,
@@ -40,7 +41,14 @@ if TYPE_CHECKING:
     from finis._deletion.errors import Stuck
     from finis._deletion.result import DeletePlan
     from finis._deletion.rules.cost import Impact
-    from finis._diagnosis.result import Blocker, Diagnosis, FinalizerOwner, Remedy, Said
+    from finis._diagnosis.result import (
+        Blocker,
+        Diagnosis,
+        FinalizerOwner,
+        Remedy,
+        Said,
+        StuckReport,
+    )
     from finis._graph.protection import Protection
     from finis._loop.cache import Cache
     from finis._loop.context import LoopContext
@@ -56,6 +64,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DONE",
     "ApiError",
+    "Audit",
     "Blocked",
     "Blocker",
     "Cache",
@@ -74,6 +83,7 @@ __all__ = [
     "ExecFailed",
     "Finalizer",
     "FinalizerOwner",
+    "Finding",
     "Forbidden",
     "Impact",
     "InputError",
@@ -100,6 +110,7 @@ __all__ = [
     "Said",
     "Selector",
     "Stuck",
+    "StuckReport",
     "TaskContext",
     "Unauthorized",
     "Unreachable",
@@ -115,9 +126,10 @@ __all__ = [
 ]
 
 _HOMES = {
+    "_audit.result": "Audit Finding",
     "_protect.result": "ProtectionChange",
     "_graph.protection": "Protection",
-    "_diagnosis.result": "Blocker Diagnosis FinalizerOwner Remedy Said",
+    "_diagnosis.result": "Blocker Diagnosis FinalizerOwner Remedy Said StuckReport",
     "_base.errors": (
         "ApiError Blocked ConfigError Conflict Error Forbidden InputError Invalid "
         "InvalidSpec NamespaceTerminating NotFound NotServed Refused "

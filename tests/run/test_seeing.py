@@ -118,7 +118,7 @@ async def test_metrics_follow_passes_queues_and_deletions(kube, port):
 
     served = set(re.findall(r"# TYPE (\w+)", text))
     names = r"\b(?:finis|controller_runtime|workqueue|leader_election|rest_client)_\w+"
-    (group,) = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_bytes())["groups"]
+    group = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_bytes())["groups"][0]
     assert {n for rule in group["rules"] for n in re.findall(names, rule["expr"])} <= served
     documented = set(re.findall(names, (ROOT / "docs/running.md").read_text()))
     assert documented == {n for n in served if re.match(names, n) and "topic" not in n}

@@ -1,13 +1,16 @@
-"""The client's methods that keep a deletion from going wrong before anyone asks for it."""
+"""The client's methods that prevent a deletion, and that look for trouble with deletions."""
 
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from finis._base.errors import InputError
 
 if TYPE_CHECKING:
+    from finis._audit.result import Audit
     from finis._base.objects import Object, Ref
+    from finis._diagnosis.result import StuckReport
     from finis._graph.protection import Protection
     from finis._kube.api import Api
     from finis._protect.result import ProtectionChange
@@ -60,3 +63,33 @@ class Guarding:
         from finis._protect.listing import listed
 
         return await listed(self._api, None if all_namespaces else namespace or self.namespace)
+
+    async def audit(
+        self, *, namespace: str | None = None, all_namespaces: bool = False, older_than: float = 60
+    ) -> Audit:
+        """What would hang or leak if it were deleted today. Changes nothing.
+
+            for finding in (await kube.audit(all_namespaces=True)).findings:
+                print(finding.severity, finding.objects[0], finding.detail)
+
+        A deletion counts as stuck after `older_than` seconds. What cannot be read is named in the
+        result's `unseen`. Raises `NotFound` for a namespace that does not exist.
+        """
+        from finis._audit.audit import audit
+
+        where = None if all_namespaces else namespace or self.namespace
+        return await audit(self._api, where, timedelta(seconds=older_than))
+
+    async def stuck(
+        self, *, namespace: str | None = None, all_namespaces: bool = False, older_than: float = 60
+    ) -> StuckReport:
+        """The deletions that are older than `older_than` seconds, each with its diagnosis.
+
+        It changes nothing. What cannot be listed is named in the result's `unseen`.
+        """
+        from finis._diagnosis.rules.survey import Scope
+        from finis._diagnosis.why import find_stuck
+
+        where = None if all_namespaces else namespace or self.namespace
+        scope = Scope(None, where, self.namespace, timedelta(seconds=older_than))
+        return await find_stuck(self._api, scope)

@@ -131,6 +131,8 @@ class SyncClient:
     plan_delete = _blocking(Client.plan_delete)
     why = _blocking(Client.why)
     finalizer_owners = _blocking(Client.finalizer_owners)
+    stuck = _blocking(Client.stuck)
+    audit = _blocking(Client.audit)
     protect = _blocking(Client.protect)
     unprotect = _blocking(Client.unprotect)
     protections = _blocking(Client.protections)

@@ -84,7 +84,11 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
     ("", "Namespace"): _ANNOTATED,
     ("", "Node"): {"spec": _keys("unschedulable taints")},
     ("", "PersistentVolume"): {
-        "spec": _keys("claimRef persistentVolumeReclaimPolicy volumeAttributesClassName")
+        "spec": {
+            **_keys("claimRef persistentVolumeReclaimPolicy volumeAttributesClassName"),
+            "csi": _keys("driver"),
+        },
+        "status": {**_STATUS, "lastPhaseTransitionTime": None},
     },
     ("", "PersistentVolumeClaim"): {
         "spec": _keys("volumeName volumeAttributesClassName"),
@@ -109,7 +113,7 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
         "spec": {
             **_keys("group names scope"),
             "versions": _keys("name storage"),
-            "conversion": _keys("strategy"),
+            "conversion": {"strategy": None, "webhook": {"clientConfig": _keys("service")}},
         }
     },
     ("apiregistration.k8s.io", "APIService"): {"spec": _keys("service")},

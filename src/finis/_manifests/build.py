@@ -24,6 +24,7 @@ class Program(NamedTuple):
     arguments: list[str]
     image_variables: tuple[str, ...] = ()
     warnings: Sequence[str] = ()
+    observer: bool = False
 
 
 def program_of(
@@ -61,8 +62,10 @@ def build(
         image = f"{name}:dev"
         warnings.append(f"the image is {image}; --image names the real one")
     variables = dict.fromkeys(program.image_variables, image)
-    install = Install(name, namespace, image, program.arguments, variables, namespaced, shards)
-    roles = list(install.rbac(program.loops))
+    install = Install(
+        name, namespace, image, program.arguments, variables, namespaced, shards, program.observer
+    )
+    roles = list(install.observer_rbac() if program.observer else install.rbac(program.loops))
     if any("*" in rule.get("resources", ()) for r in roles for rule in r.get("rules", ())):
         warnings.append("the role covers every resource, Secrets included; narrow it if you can")
     # Never a namespace of the user's: deleting these manifests would delete it.

@@ -51,6 +51,8 @@ class Install:
     # Whether it works in its own namespace alone.
     confined: bool = False
     shards: int | None = None
+    # It reads every kind and writes nothing, so it needs no Lease and no second replica.
+    observer: bool = False
 
     def namespace_object(self) -> Manifest:
         # No Pod Security label: children and hooks that are not so strict may run there too.
@@ -73,9 +75,17 @@ class Install:
             events = {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]}
             yield from self._role(far_name, "default", [events])
 
+    def observer_rbac(self) -> Iterator[Manifest]:
+        yield self._head("v1", "ServiceAccount", self.name, self.namespace)
+        rules = [{"apiGroups": ["*"], "resources": ["*"], "verbs": ["get", "list"]}]
+        if self.confined:
+            yield from self._role(self.name, self.namespace, rules)
+        else:
+            yield from self._role(f"{self.namespace}:{self.name}", None, rules)
+
     def workload(self) -> Iterator[Manifest]:
         spec: Manifest = {
-            "replicas": self.shards or 2,
+            "replicas": 1 if self.observer else self.shards or 2,
             "selector": {"matchLabels": self._labels()},
             "template": {"metadata": {"labels": self._labels()}, "spec": self._pod()},
         }
@@ -130,7 +140,8 @@ class Install:
     def _container(self) -> Manifest:
         # The kubelet expands $(NAME) in arguments.
         arguments = [argument.replace("$", "$$") for argument in self.arguments]
-        arguments += ["--lease", self.name, "--listen", f":{_PORT}", "--log-format", "json"]
+        arguments += [] if self.observer else ["--lease", self.name]
+        arguments += ["--listen", f":{_PORT}", "--log-format", "json"]
         env: list[Manifest] = [{"name": name, "value": value} for name, value in self.env.items()]
         if self.confined:
             arguments += ["--namespace", self.namespace]

@@ -13,7 +13,7 @@ from finis.cli.options import check_namespace
 if TYPE_CHECKING:
     from finis._manifests.build import Program
 
-_READY_MADE = ("metacontroller", "topic")
+_READY_MADE = ("audit", "metacontroller", "topic")
 
 
 def _matching(pattern: str, wanted: str) -> Any:
@@ -30,7 +30,7 @@ def _matching(pattern: str, wanted: str) -> Any:
 
 
 @click.command()
-@click.argument("target", metavar="(FILE.py|MODULE[:NAME] | metacontroller | topic)")
+@click.argument("target", metavar="(FILE.py|MODULE[:NAME] | audit | metacontroller | topic)")
 @click.option(
     "--image",
     metavar="IMAGE",
@@ -109,6 +109,8 @@ def _program(target: str, *, with_crds: bool) -> Program:
     from finis._manifests.build import Program, program_of
     from finis._run.load import in_image, load
 
+    if target == "audit":
+        return Program("finis-audit", [], [], [target, "--watch"], observer=True)
     if target == "metacontroller":
         from finis.controllers.metacontroller import crds, metacontroller
 

@@ -12,6 +12,7 @@ _SECTIONS = {
         "restore": "Put back the finalizers that a sweep removed",
     },
     "Preventing trouble": {
+        "audit": "Find what would hang or leak if it were deleted today",
         "protect": "Have the API server refuse to delete objects",
         "unprotect": "Let protected objects be deleted again",
     },
