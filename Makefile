@@ -3,6 +3,7 @@
 PYTHON ?= python3
 WORKERS ?= 4
 SEED ?= 1
+PUBLIC := '' .sync .names .testing $(addprefix .controllers.,sweep release metacontroller topic)
 # With no programs to find, a test that starts a control plane without saying so fails.
 QUICK = FINIS_PLANE_BIN=/nonexistent $(1)/pytest --quiet --numprocesses 3 --shuffle $(SEED) \
 	-m 'not plane and not long' $(ARGS)
@@ -15,13 +16,14 @@ endif
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: compiled help demo quick test check bounds dist bench chaos lock
+.PHONY: compiled help demo quick test check docs bounds dist bench chaos lock
 
 help:
 	@echo "make demo    watch finis at work on a local control plane"
 	@echo "make quick   run the checks, and the tests that need no control plane"
 	@echo "make test    run all tests"
 	@echo "make check   run the linter, the format check, the type checker and the import rules"
+	@echo "make docs    build the manual as a site, with search and an API reference"
 	@echo "make bounds  run the quick tests and the demo on the lowest and the newest dependencies"
 	@echo "make dist    build a wheel and an sdist, and run the demo from each"
 	@echo "make bench   run the benchmarks"
@@ -44,6 +46,13 @@ check: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+# The site is build/site/index.html. A broken link or anchor fails the build.
+docs: $(VENV)/.dev
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md docs examples deploy build/pages
+	{ echo '# API reference'; printf '\n::: finis%s\n' $(PUBLIC); } > build/pages/api.md
+	$(BIN)/zensical build --clean --strict
 
 # Only finis's own dependencies are lowered: the test tools stay as they are locked.
 bounds: $(BIN)/uv

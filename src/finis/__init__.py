@@ -59,7 +59,7 @@ if TYPE_CHECKING:
     from finis._run.program import run
     from finis._run.serve import serve
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DONE",
