@@ -21,7 +21,7 @@ class BucketSpec:
     region: str = "north"
 
 
-Bucket = finis.Kind("example.com/v1", "Bucket", spec=BucketSpec)
+Bucket = finis.Kind("example.com/v1", "Bucket", spec=BucketSpec, crd=finis.Crd(own=True))
 
 
 def directory_of(bucket: finis.Object[BucketSpec]) -> Path:

@@ -23,7 +23,7 @@ class DatabaseSpec:
     image: str = "postgres:17"
 
 
-Database = finis.Kind("example.com/v1", "Database", spec=DatabaseSpec)
+Database = finis.Kind("example.com/v1", "Database", spec=DatabaseSpec, crd=finis.Crd(own=True))
 
 
 def run_members(database: finis.Object[DatabaseSpec], ctx: finis.Context) -> None:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import finis
+from finis._loop.claims import Claim
 from finis._loop.lease import clock
 from finis._retire.stopped import holders
 from finis.kinds import ConfigMap
@@ -190,7 +191,7 @@ async def test_a_role_written_for_client_go_is_enough(replicas, kube):
         serving(limited, finis.Loop(name, [ConfigMap], handle), lease="lock"),
     ):
         await until(lambda: passes)
-        (held,) = await holders(kube._api, [name])
+        (held,) = await holders(kube._api, [Claim(name)])
         assert held.startswith(f"Lease {replicas.namespace}/lock is held by")
-        assert await holders(kube._api, [name[:-1]]) == []
-    assert await holders(kube._api, [name], f"{replicas.namespace}/lock") == []
+        assert await holders(kube._api, [Claim(name[:-1])]) == []
+    assert await holders(kube._api, [Claim(name)], f"{replicas.namespace}/lock") == []

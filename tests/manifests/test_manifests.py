@@ -245,6 +245,10 @@ def test_no_crd_is_printed_that_could_replace_someone_elses():
         [finis.Controller("a", ours, owns=[sibling, typed]), finis.Controller("b", untyped)]
     )
     assert defined_kinds(loops, [ours, untyped]) == [ours, sibling]
+    assert defined_kinds(loops) == []
+    marked = finis.Kind("example.com/v1", "Sibling", spec=dict, crd=finis.Crd(own=True))
+    more = [*loops, *loops_of([finis.Controller("c", marked)])]
+    assert defined_kinds(more) == defined_kinds(more, [ours]) == [marked]
     assert "mice" in json.dumps(rules_of(loops, confined=False))
 
 
@@ -256,8 +260,35 @@ def test_crds_alone_and_refusals(manifests, capsys):
         (["examples/expiry.py", "--crds"], 1, "has no CRD to print"),
         (["topic", "--shards", "2"], 2, "cannot be sharded"),
         (["topic", "--image", ""], 2, "is no image"),
+        (["topic", "--env", "A"], 2, "write NAME=VALUE"),
+        (["topic", "--env", "A=1", "--env-secret", "A=b/c"], 2, "A is set twice"),
+        (["topic", "--env-secret", "A=b"], 2, "NAME=SECRET/KEY"),
+        (["topic", "--mount-secret", "a:b"], 2, "an absolute path"),
+        (["topic", "--limits", "memory=1GB"], 2, "is no quantity"),
+        (["topic", "--requests", "cpu=2", "--limits", "cpu=1500m"], 2, "above its limit"),
         (["topic", "-n", "Shop"], 2, "is no namespace"),
     ]:
         assert run(["manifests", *arguments]) == code
         printed = capsys.readouterr()
         assert (printed.out, message in printed.err) == ("", True)
+
+
+def test_variables_secrets_and_resources_need_no_editing(manifests, control_plane, namespace):
+    text = manifests(
+        *("examples/expiry.py", "-n", namespace, "--namespaced", "--env", "NOTE=$(a), b=c"),
+        *("--env-secret", "cloud", "--env-secret", "PASSWORD=db/password"),
+        *("--mount-secret", "tls:/etc/tls", "--requests", "cpu=1", "--limits", "memory=64Mi"),
+    )
+    pod = install(control_plane, text)["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert container["env"] == [
+        {"name": "NOTE", "value": "$$(a), b=c"},
+        {"name": "PASSWORD", "valueFrom": {"secretKeyRef": {"name": "db", "key": "password"}}},
+    ]
+    assert container["envFrom"] == [{"secretRef": {"name": "cloud"}}]
+    assert container["volumeMounts"][-1]["mountPath"] == "/etc/tls"
+    assert pod["volumes"][-1]["secret"] == {"secretName": "tls"}
+    assert container["resources"] == {
+        "requests": {"cpu": "1", "memory": "64Mi"},
+        "limits": {"memory": "64Mi"},
+    }

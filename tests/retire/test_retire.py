@@ -1,11 +1,27 @@
 """`finis retire`, after a real run of the controller."""
 
+import asyncio
 import json
 from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, eventually, new_namespace, run_finis, start_finis, unique
+import finis
+from finis._retire.retirement import Retirement
+from finis._retire.stopped import is_split
+from finis.kinds import ConfigMap, Lease, Secret
+from finis.names import STANDBY_ANNOTATION as STANDBY
+from tests.loop.serving import config_map
+from tests.support import (
+    ROOT,
+    eventually,
+    get,
+    new_namespace,
+    run_finis,
+    start_finis,
+    unique,
+    until,
+)
 from tests.sweep.scene import OTHER, Scene, entries, names, owned_by
 
 OPERATOR = Path(__file__).with_name("vaults.py")
@@ -159,3 +175,69 @@ def test_a_loop_in_the_file_is_named_as_not_covered(kubeconfig, namespace):
     done = run_finis("retire", example, "-n", namespace, kubeconfig=kubeconfig)
     assert (done.returncode, "Nothing to remove" in done.stdout) == (0, True)
     assert "finis-release holds will stay" in done.stderr
+
+
+async def test_one_namespace_is_retired_with_its_pins_and_its_children_elsewhere(
+    kube, control_plane, tmp_path
+):
+    edge, home = new_namespace(control_plane), new_namespace(control_plane)
+    label, dropped, started = unique("mirror"), [], []
+
+    async def provide(obj, ctx):
+        ctx.pin("id", obj.uid)
+        head = {"apiVersion": "v1", "kind": "Secret"}
+        ctx.child({**head, "metadata": {"name": obj.name, "namespace": edge}})
+        ctx.child({**head, "metadata": {"name": obj.name}}, once=True)
+
+    async def drop(obj, ctx):
+        dropped.append(ctx.pin("id", "none"))
+        started.append(asyncio.create_task(finis.serve(mirrors, kube=kube, lease=f"{home}/lock")))
+        await until(lambda: get(control_plane, lock)["metadata"]["annotations"].get(STANDBY))
+        started[0].cancel()
+        await asyncio.wait(started)
+        return finis.DONE
+
+    finalizers = [finis.Finalizer("example.com/mirror", drop)]
+    mirrors = finis.Controller(
+        label, ConfigMap, reconcile=provide, owns=[Secret], finalizers=finalizers, when=label
+    )
+    lock = f"/apis/coordination.k8s.io/v1/namespaces/{home}/leases/lock"
+    serving = asyncio.create_task(finis.serve(mirrors, kube=kube, lease=f"{home}/lock"))
+    ending, _ = [await kube.create(config_map(name, **{label: "yes"})) for name in ("ends", "live")]
+
+    async def secrets(namespace):
+        found = await kube.list(Secret, namespace=namespace)
+        return {obj.name: obj.finalizers for obj in found}
+
+    async def made():
+        return len(await secrets(kube.namespace)) == 2
+
+    await until(made)
+    serving.cancel()
+    await asyncio.wait([serving])
+    await kube.patch(ending, {"metadata": {"annotations": None}})
+    await kube.delete(await kube.refresh(ending))
+
+    retirement = Retirement(kube, [mirrors], kube.namespace, False, None)
+    await retirement.prepare()
+    assert f"will stay when their parents go: Secret {edge}/live" in retirement.plan.warnings[-1]
+    outcome = await retirement.carry_out(str(tmp_path / "journal"), 90, lambda outcome: None)
+    assert (outcome.failed, dropped) == ({}, [ending.uid])
+    assert await secrets(edge) == {"live": ()}
+    assert not any((await secrets(kube.namespace)).values())
+    assert await kube.list(Lease) == []
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "split"),
+    [
+        ("region=east", "region=west", True),
+        ("region=east", "region", False),
+        ("region=east", "", False),
+        ("(code:east)", "(code:west)", True),
+        ("(edited:east)", "(code:east)", False),
+    ],
+)
+def test_only_an_installation_with_other_objects_may_keep_running(ours, theirs, split):
+    objects = [finis.Object.from_dict(config_map("disk", region="east"))]
+    assert is_split(ours, theirs, objects) == split

@@ -9,7 +9,7 @@ import pytest
 
 import finis
 from finis.testing import ControlPlane, running
-from tests.support import ROOT
+from tests.support import ROOT, unique
 
 
 def run_pytest(folder, source, *arguments):
@@ -81,3 +81,37 @@ def test_a_lifespan_that_fails_is_raised_before_the_block(kubeconfig, namespace)
 def test_attach_says_that_nothing_runs(tmp_path):
     with pytest.raises(finis.testing.PlaneError, match="finis plane up"):
         ControlPlane._attach(tmp_path)
+
+
+def test_finis_run_touches_no_cluster_scoped_object_of_anothers(tmp_path, control_plane):
+    source = """
+import finis, finis.sync
+from finis.kinds import ClusterRole
+from finis.testing import eventually
+
+def role(name):
+    metadata = {"name": name, "labels": {LABEL: "yes"}}
+    return {"apiVersion": ClusterRole.api_version, "kind": "ClusterRole", "metadata": metadata}
+
+def test_roles(finis_run, finis_kube, finis_kubeconfig):
+    seen = set()
+    finalizers = [finis.Finalizer("example.com/role", lambda obj, ctx: finis.DONE)]
+    finis_run(finis.Controller("roles", ClusterRole, when=LABEL, finalizers=finalizers,
+                               reconcile=lambda obj, ctx: seen.add(obj.name)))
+    with finis.sync.connect(finis_kubeconfig) as stranger:
+        stranger.create(role(f"{LABEL}-meanwhile"))
+    finis_kube.create(role(f"{LABEL}-mine"))
+    assert eventually(lambda: seen) == {f"{LABEL}-mine"}
+"""
+    label, path = unique("role"), "/apis/rbac.authorization.k8s.io/v1/clusterroles"
+    control_plane.request("POST", path, {"metadata": {"name": label, "labels": {label: "yes"}}})
+    given = f"--finis-kubeconfig={control_plane.kubeconfig}"
+    assert "1 passed" in (said := run_pytest(tmp_path, f"LABEL = {label!r}\n{source}", given)), said
+    left = [
+        x["metadata"]
+        for x in control_plane.request("GET", f"{path}?labelSelector={label}")["items"]
+    ]
+    assert [(x["name"], x.get("finalizers")) for x in left] == [
+        (label, None),
+        (f"{label}-meanwhile", None),
+    ]

@@ -27,11 +27,14 @@ _KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 class Crd:
     """What a generated CustomResourceDefinition says beyond the schema of its spec.
 
+    `own=True` says that this operator defines the kind, so that `finis manifests` prints its CRD.
+    Leave it out for another product's kind: applying a CRD replaces the one that is installed.
     `status` is a dataclass or Struct for the status; without one, any status is kept.
     `columns` are additionalPrinterColumns, as the CRD spells them.
     """
 
     _: KW_ONLY
+    own: bool = False
     plural: str | None = None
     namespaced: bool = True
     short_names: Sequence[str] = ()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from finis._base.groups import is_custom
 from finis._loop.loop import Loop
 from finis._loop.record.entries import empty_secret, record_name, secret_names
+from finis._manifests.container import Container
 from finis._manifests.install import Install, crds_of, defined_kinds
 from finis._run.addresses import as_name
 from finis._run.serve import Runnable, loops_of
@@ -31,15 +32,17 @@ def program_of(
     controllers: Sequence[Runnable],
     arguments: list[str],
     *,
-    with_crds: bool,
+    crds: bool | None,
     image_variables: tuple[str, ...] = (),
 ) -> Program:
+    """`crds` is True for `--crds`, which vouches for typed kinds, and False for `--no-crds`."""
     loops = loops_of(controllers)
-    own = [kind for each in controllers for kind in loops_of([each])[0].kinds]
-    defined = defined_kinds(loops, own) if with_crds else []
+    handled = [kind for each in controllers for kind in loops_of([each])[0].kinds]
+    defined = [] if crds is False else defined_kinds(loops, handled if crds else ())
     warnings = [
-        f"{kind} has no spec= type, so its CRD is taken to be installed already"
-        for kind in dict.fromkeys(own if with_crds else ())
+        f"the CRD of {kind} is taken to be installed already. If this operator defines the kind, "
+        "say so with Kind(..., crd=finis.Crd(own=True))"
+        for kind in dict.fromkeys(() if crds is False else handled)
         if is_custom(kind) and kind not in defined
     ]
     name = as_name(controllers[0].name)
@@ -55,15 +58,17 @@ def build(
     new_namespace: bool,
     namespaced: bool,
     shards: int | None,
+    container: Container,
 ) -> tuple[Documents, list[str]]:
     """The CRDs, RBAC and workload, and what to warn of."""
     warnings = []
     if image is None:
         image = f"{name}:dev"
         warnings.append(f"the image is {image}; --image names the real one")
-    variables = dict.fromkeys(program.image_variables, image)
+    variables = dict.fromkeys(program.image_variables, image) | container.env
+    container = container._replace(env=variables)
     install = Install(
-        name, namespace, image, program.arguments, variables, namespaced, shards, program.observer
+        name, namespace, image, program.arguments, container, namespaced, shards, program.observer
     )
     roles = list(install.observer_rbac() if program.observer else install.rbac(program.loops))
     if any("*" in rule.get("resources", ()) for r in roles for rule in r.get("rules", ())):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._loop.lease import LEASES
 from finis._loop.loop import Loop
+from finis._manifests.container import Container
 from finis._manifests.crd import crd_for
 from finis._manifests.permissions import Rule, is_cluster_scoped, kinds_of, rules_of
 
@@ -22,10 +23,16 @@ _PORT = 8080
 _USER = 65532
 
 
-def defined_kinds(loops: Sequence[Loop], own: Sequence[Kind]) -> list[Kind]:
-    """The kinds whose CRDs are ours to print: applied, one would replace someone else's schema."""
-    typed = [kind for kind in kinds_of(loops) if kind.spec and is_custom(kind)]
-    groups = {kind.group for kind in typed if kind in own}
+def defined_kinds(loops: Sequence[Loop], handled: Sequence[Kind] = ()) -> list[Kind]:
+    """The kinds whose CRDs are ours to print: applied, one would replace someone else's schema.
+
+    Where the author has marked none, they are the typed kinds in the groups of `handled`.
+    """
+    kinds = kinds_of(loops)
+    if marked := [kind for kind in kinds if kind.crd and kind.crd.own]:
+        return marked
+    typed = [kind for kind in kinds if kind.spec and is_custom(kind)]
+    groups = {kind.group for kind in typed if kind in handled}
     return [kind for kind in typed if kind.group in groups]
 
 
@@ -47,7 +54,7 @@ class Install:
     image: str
     # The arguments of `finis`, before the flags that every controller command takes.
     arguments: Sequence[str]
-    env: Mapping[str, str] = field(default_factory=dict)
+    container: Container = field(default_factory=Container)
     # Whether it works in its own namespace alone.
     confined: bool = False
     shards: int | None = None
@@ -134,7 +141,7 @@ class Install:
             },
             "topologySpreadConstraints": [apart],
             "containers": [self._container()],
-            "volumes": [{"name": "tmp", "emptyDir": {}}],
+            "volumes": [{"name": "tmp", "emptyDir": {}}, *self.container.volumes()],
         }
 
     def _container(self) -> Manifest:
@@ -142,7 +149,8 @@ class Install:
         arguments = [argument.replace("$", "$$") for argument in self.arguments]
         arguments += [] if self.observer else ["--lease", self.name]
         arguments += ["--listen", f":{_PORT}", "--log-format", "json"]
-        env: list[Manifest] = [{"name": name, "value": value} for name, value in self.env.items()]
+        env: list[Manifest] = self.container.variables()
+        whole = [{"secretRef": {"name": name}} for name in self.container.env_secrets]
         if self.confined:
             arguments += ["--namespace", self.namespace]
         if self.shards:
@@ -164,18 +172,18 @@ class Install:
             "command": ["finis"],
             "args": arguments,
             **({"env": env} if env else {}),
+            **({"envFrom": whole} if whole else {}),
             "ports": [{"name": "metrics", "containerPort": _PORT}],
             "livenessProbe": probe("/healthz", 20, 6),
             "readinessProbe": probe("/readyz", 5, 3),
-            # No limits: memory grows with the objects, and a throttled leader loses its Lease.
-            "resources": {"requests": {"cpu": "50m", "memory": "128Mi"}},
+            "resources": self.container.resources(),
             "securityContext": {
                 "allowPrivilegeEscalation": False,
                 "readOnlyRootFilesystem": True,
                 "capabilities": {"drop": ["ALL"]},
             },
             "terminationMessagePolicy": "FallbackToLogsOnError",
-            "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
+            "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}, *self.container.mounts()],
         }
 
     def _labels(self) -> dict[str, str]:

@@ -73,9 +73,13 @@ def kinds_of(loops: Sequence[Loop]) -> list[Kind]:
     named += [watch.kind for loop in loops for watch in loop.watches]
     named += [rule.kind for loop in loops for rule in _declared(loop) if rule.kind]
     best: dict[Kind, Kind] = {}
-    for kind in sorted(named, key=lambda kind: (kind.crd is None, kind.spec is None)):
+    for kind in sorted(named, key=_silence):
         best.setdefault(kind, kind)
     return list(best.values())
+
+
+def _silence(kind: Kind) -> tuple[bool, ...]:
+    return not (kind.crd and kind.crd.own), kind.crd is None, kind.spec is None
 
 
 def rules_of(loops: Sequence[Loop], *, confined: bool) -> tuple[list[Rule], list[Rule]]:

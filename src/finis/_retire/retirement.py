@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from finis._base.errors import Blocked, Error, Forbidden, Refused
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
+from finis._base.text import some_of
 from finis._client.client import Client
 from finis._controller.controller import Controller
+from finis._controller.rules.holds import held_by_others
 from finis._controller.rules.records import read_record
 from finis._kube.lookup import served
 from finis._retire.cleanups import finish
+from finis._retire.homes import Homes
 from finis._retire.records import Records
-from finis._retire.stopped import require_stopped
+from finis._retire.stopped import kept_stopped, require_stopped
 from finis._retire.unseen import is_blind
+from finis._run.addresses import parse_lease
+from finis._run.serve import claims_of, home_of, loops_of
 from finis.controllers import sweep
 from finis.controllers.sweep import Outcome, Plan, Removal, Sweep
-from finis.names import HOLD_FINALIZER, HOLDS_ANNOTATION
+from finis.names import (
+    CHILDREN_FINALIZER,
+    CONTROLLER_LABEL,
+    HOLD_FINALIZER,
+    HOLDS_ANNOTATION,
+    ONCE_FINALIZER,
+    OWNER_LABEL,
+)
 
 
 class Retirement:
@@ -46,10 +59,16 @@ class Retirement:
         self._namespace = namespace
         self._abandon = abandon
         self._records = Records(kube, controllers, namespace)
+        only = (namespace,) if namespace else ()
+        given = lease and parse_lease(lease)[0]
+        self._homes = Homes(kube._api, controllers, given or home_of(kube, only))
+        self._held: dict[Controller, list[Removal]] = {}
 
     async def require_stopped(self) -> None:
-        names = [controller.name for controller in self._controllers]
-        await require_stopped(self._kube._api, names, self._lease)
+        controllers, only = self._controllers, (self._namespace,) if self._namespace else ()
+        self._claims = await claims_of(self._kube, controllers, loops_of(controllers), only)
+        objects = [obj for removals in self._held.values() for obj, _ in removals]
+        await require_stopped(self._kube._api, self._claims, self._lease, objects)
 
     async def prepare(self) -> None:
         await self._require_limited()
@@ -63,6 +82,8 @@ class Retirement:
             finalizers=[name for each in self._controllers for name in each._finalizer_names],
             keep=lambda obj, name: name not in ours.get(obj.uid, ()),
             kinds=await self._served(each.kind for each in self._controllers),
+            # Whether their owner still runs is known from its Lease.
+            unsafe=True,
         )
         own, holds = await self._plan(rule), await self._plan_holds(leaving=ours.keys())
         # What is about to be deleted needs its cleanup as much as what is being deleted.
@@ -75,7 +96,7 @@ class Retirement:
             removals=[*rest, *holds.removals],
             cascades=list({obj.uid: obj for obj in (*own.cascades, *holds.cascades)}.values()),
             unseen=sorted({*own.unseen, *holds.unseen}),
-            warnings=[*unread, *own.warnings, *holds.warnings],
+            warnings=[*unread, *own.warnings, *holds.warnings, *await self._unowned(rest)],
             irreversible=own.irreversible | holds.irreversible,
         )
 
@@ -83,6 +104,12 @@ class Retirement:
         self, journal: str | None, timeout: float | None, progress: Callable[[Outcome], None]
     ) -> Outcome:
         await self.require_stopped()
+        async with kept_stopped(self._kube._api, self._claims, self._homes.default):
+            return await self._carry_out(journal, timeout, progress)
+
+    async def _carry_out(
+        self, journal: str | None, timeout: float | None, progress: Callable[[Outcome], None]
+    ) -> Outcome:
         unfinished = await self._clean_up(timeout) if self.cleanups else {}
         first = await sweep.carry_out(self._kube, self._own, journal=journal, progress=progress)
         # Planned anew: a holder that could not be released still needs what it holds.
@@ -107,6 +134,31 @@ class Retirement:
 
     async def remove_records(self) -> None:
         await self._records.remove()
+        held = [
+            controller
+            for controller in self._controllers
+            # Those of another installation count too: it may share the namespace of the records.
+            for obj in await self._list(controller, self._namespace)
+            if not set(obj.finalizers).isdisjoint(controller._finalizer_names)
+        ]
+        await self._homes.remove(self._namespace, held)
+
+    async def _unowned(self, released: Sequence[Removal]) -> list[str]:
+        """A warning that names the children which the garbage collector will not take over."""
+        found: list[Ref] = []
+        for controller in self._controllers:
+            marked = CHILDREN_FINALIZER + controller.name
+            uids = {obj.uid for obj, names in released if marked in names}
+            for kind in await self._served(controller.owns if uids else ()):
+                selector = {CONTROLLER_LABEL: controller.name}
+                with suppress(Forbidden):
+                    children = await self._kube.list(
+                        kind, all_namespaces=True, selector=selector, metadata_only=True
+                    )
+                    ours = (child for child in children if child.labels.get(OWNER_LABEL) in uids)
+                    found += (child.ref for child in ours if not child.owners)
+        said = "these children have no owner reference, and will stay when their parents go"
+        return [f"{said}: {some_of(found, 5)}"] if found else []
 
     async def _clean_up(self, timeout: float | None) -> dict[Ref, str]:
         uids = {each.object.uid for each in self.cleanups}
@@ -116,7 +168,10 @@ class Retirement:
             if removals
         }
         try:
-            return await finish(self._kube, due, namespace=self._namespace, timeout=timeout)
+            await self._homes.find()
+            return await finish(
+                self._kube, due, self._homes, namespace=self._namespace, timeout=timeout
+            )
         except ExceptionGroup as group:
             # An author's lifespan can raise anything.
             cause = group.exceptions[0]
@@ -137,18 +192,40 @@ class Retirement:
             ]
         return found
 
-    async def _plan_holds(self, leaving: Iterable[str]) -> Plan:
+    async def _plan_holds(self, leaving: Collection[str]) -> Plan:
         """The holds that no object will need, once the objects with those UIDs are released."""
         needed = {
             HOLD_FINALIZER + controller.name: await self._needed(controller, set(leaving))
             for controller in self._controllers
         }
+        kinds = [kind for each in self._controllers for kind in each.reads]
+        for controller in self._controllers:
+            if controller.owns and controller.finalizers:
+                kinds += controller.owns
+                needed[ONCE_FINALIZER + controller.name] = await self._awaited(controller, leaving)
         rule = Sweep(
             finalizers=list(needed),
             keep=lambda obj, name: needed[name](obj),
-            kinds=await self._served(kind for each in self._controllers for kind in each.reads),
+            kinds=await self._served(kinds),
+            unsafe=True,
         )
         return await self._plan(rule)
+
+    async def _awaited(
+        self, controller: Controller, leaving: Collection[str]
+    ) -> Callable[[Object], bool]:
+        """Whether a `once=` child is another controller's, or its parent's cleanup is to come."""
+        kind, parents = controller.kind, await self._list(controller, self._namespace)
+        waiting = {obj.uid for obj in parents if controller._awaits_cleanup(obj)} - {*leaving}
+
+        def keep(child: Object) -> bool:
+            owner = child.controller
+            return owner is not None and (
+                owner.uid in waiting
+                or (owner.api_version.rpartition("/")[0], owner.kind) != (kind.group, kind.kind)
+            )
+
+        return keep
 
     async def _needed(self, controller: Controller, leaving: set[str]) -> Callable[[Object], bool]:
         if not controller.reads:
@@ -168,7 +245,11 @@ class Retirement:
                     uids.update(read_record(holder, HOLDS_ANNOTATION + controller.name))
                 except Blocked:  # Its record is damaged, so it may hold anything.
                     return lambda obj: True
-        return lambda obj: obj.uid in uids or (partial and obj.namespace is None)
+        return lambda obj: (
+            obj.uid in uids
+            or (partial and obj.namespace is None)
+            or held_by_others(obj, controller)
+        )
 
     async def _require_limited(self) -> None:
         for kind in await self._served(each.kind for each in self._controllers):
@@ -217,5 +298,6 @@ def _merged(first: Outcome, second: Outcome) -> Outcome:
         first.changed | both,
         first.failed | second.failed,
         first.unchanged + second.unchanged,
+        unknown=first.unknown + second.unknown,
         journal=first.journal or second.journal,
     )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from finis._base.errors import InputError
 from finis.cli import output
 from finis.cli.options import check_namespace
 
@@ -57,6 +58,23 @@ def _matching(pattern: str, wanted: str) -> Any:
 @click.option(
     "--shards", type=click.IntRange(1, 999), metavar="N", help="Print a StatefulSet of N shards."
 )
+@click.option("--env", multiple=True, metavar="NAME=VALUE", help="Set an environment variable.")
+@click.option(
+    "--env-secret",
+    multiple=True,
+    metavar="SECRET|NAME=SECRET/KEY",
+    help="Take variables from a Secret: all its keys, or one.",
+)
+@click.option(
+    "--mount-secret", multiple=True, metavar="SECRET:PATH", help="Mount a Secret as a folder."
+)
+@click.option(
+    "--requests",
+    multiple=True,
+    metavar="cpu=Q,memory=Q",
+    help="Resource requests.  [default: cpu=50m,memory=128Mi]",
+)
+@click.option("--limits", multiple=True, metavar="cpu=Q,memory=Q", help="Resource limits.")
 def command(
     target: str,
     image: str | None,
@@ -65,6 +83,7 @@ def command(
     name: str | None,
     crds: bool | None,
     shards: int | None,
+    **settings: tuple[str, ...],
 ) -> None:
     """Print a controller's CRDs, RBAC and Deployment. It needs no cluster.
 
@@ -72,6 +91,7 @@ def command(
         finis manifests buckets.py --image example.com/buckets:1.0 | kubectl apply -f -
     """
     from finis._manifests.build import build
+    from finis._manifests.container import parse_container
     from finis._manifests.yaml import as_yaml
 
     if shards and target in _READY_MADE:
@@ -80,7 +100,11 @@ def command(
         raise click.UsageError(
             "Metacontroller's own kinds are cluster-wide: leave out --namespaced"
         )
-    program = _program(target, with_crds=crds is not False)
+    try:
+        container = parse_container(**settings)
+    except InputError as error:
+        raise click.UsageError(str(error)) from None
+    program = _program(target, wanted=crds)
     for warning in program.warnings:
         output.warn(warning)
     documents = program.crds
@@ -96,13 +120,14 @@ def command(
             new_namespace=not namespace,
             namespaced=namespaced,
             shards=shards,
+            container=container,
         )
         for warning in warnings:
             output.warn(warning)
     click.echo(as_yaml(documents), nl=False)
 
 
-def _program(target: str, *, with_crds: bool) -> Program:
+def _program(target: str, *, wanted: bool | None) -> Program:
     import sys
     from contextlib import redirect_stdout
 
@@ -114,14 +139,14 @@ def _program(target: str, *, with_crds: bool) -> Program:
     if target == "metacontroller":
         from finis.controllers.metacontroller import crds, metacontroller
 
-        return Program(target, [metacontroller()], crds() if with_crds else [], [target])
+        return Program(target, [metacontroller()], [] if wanted is False else crds(), [target])
     if target == "topic":
         from finis.controllers.topic import Settings, controller
 
         topic = controller(Settings(publisher_image="unused"))
         images = ("PUBSUB_TOPIC_IMAGE", "PUBSUB_PUBLISHER_IMAGE")
-        return program_of([topic], [target], with_crds=with_crds, image_variables=images)
+        return program_of([topic], [target], crds=wanted, image_variables=images)
     # What the author's code prints on import must not end up in the YAML.
     with redirect_stdout(sys.stderr):
         controllers = load(target)
-    return program_of(controllers, ["run", in_image(target)], with_crds=with_crds)
+    return program_of(controllers, ["run", in_image(target)], crds=wanted)

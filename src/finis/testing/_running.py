@@ -30,6 +30,20 @@ def running(
     A controller's CRD is installed if the cluster lacks it. Whatever stops the controllers early is
     raised: by entering the block if it is a `lifespan`, and otherwise by leaving it.
     """
+    with running_as(lambda loop: loop, controllers, kubeconfig, namespace):
+        yield
+
+
+@contextlib.contextmanager
+def running_as(
+    adapt: Callable[[Loop], Loop],
+    controllers: Sequence[Runnable],
+    kubeconfig: str | os.PathLike[str],
+    namespace: str | None,
+) -> Iterator[None]:
+    """`running`, with each controller's main Loop changed by `adapt`."""
+    names = {controller.name for controller in controllers}
+    loops = [adapt(loop) if loop.name in names else loop for loop in loops_of(controllers)]
     started: Future[None] = Future()
     stopping: Future[None] = Future()
 
@@ -38,7 +52,7 @@ def running(
             for controller in controllers:
                 if isinstance(controller, Controller):
                     await ensure_served(kube, controller.kind)
-            await _serve(loops_of(controllers), kube, namespace, started, stopping)
+            await _serve(loops, kube, namespace, started, stopping)
 
     with ThreadPoolExecutor(1, "finis-controllers") as thread:
         serving = thread.submit(asyncio.run, main())

@@ -49,17 +49,19 @@ def finis_kubeconfig(request: pytest.FixtureRequest) -> Path:
 
 
 @pytest.fixture
-def finis_kube(finis_kubeconfig: Path) -> Iterator[SyncClient]:
+def finis_kube(pytestconfig: pytest.Config, finis_kubeconfig: Path) -> Iterator[SyncClient]:
     """A blocking client whose namespace is new, and is deleted after the test."""
     from finis import sync
     from finis.kinds import ServiceAccount
     from finis.testing import eventually
+    from finis.testing._made import Made
 
     metadata = {"generateName": "finis-test-"}
     with _briefly(), sync.connect(finis_kubeconfig) as kube:
         created = kube.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         try:
             kube.namespace = created.name
+            Made(created, shared=bool(_given(pytestconfig))).observe(kube._client)
             eventually(
                 lambda: kube.list(ServiceAccount), "the account without which Pods are refused"
             )
@@ -90,26 +92,28 @@ def finis_run(
     """`finis_run(controller, ...)` runs controllers in `finis_namespace` until the test ends.
 
     Then it deletes their objects, and waits for the cleanups before it stops them. If the test also
-    asks for `finis_proxy`, they talk through it.
+    asks for `finis_proxy`, they talk through it. Of a cluster-scoped kind they see only what the
+    test has made: with --finis-kubeconfig, what it has made through `finis_kube`.
     """
     from finis import Controller
-    from finis.testing import running
+    from finis.testing._made import Made
+    from finis.testing._running import running_as
 
     proxied = "finis_proxy" in request.fixturenames
     kubeconfig = request.getfixturevalue("finis_proxy").kubeconfig if proxied else finis_kubeconfig
     namespace = finis_kube.namespace
+    made = finis_kube._client._api.observer
+    assert isinstance(made, Made)
 
     def delete_objects(controller: Controller) -> None:
-        # Cluster-scoped objects may be someone else's.
-        if finis_kube.resource(controller.kind).namespaced:
-            for obj in finis_kube.list(controller.kind, namespace=namespace):
-                with _briefly():
-                    finis_kube.delete_and_wait(obj, cascade="background", timeout=60)
+        for obj in filter(made.has, finis_kube.list(controller.kind, namespace=namespace)):
+            with _briefly():
+                finis_kube.delete_and_wait(obj, cascade="background", timeout=60)
 
     with contextlib.ExitStack() as stack:
 
         def run(*controllers: Runnable) -> None:
-            stack.enter_context(running(*controllers, kubeconfig=kubeconfig, namespace=namespace))
+            stack.enter_context(running_as(made.confine, controllers, kubeconfig, namespace))
             for controller in controllers:
                 if isinstance(controller, Controller):
                     stack.callback(delete_objects, controller)

@@ -87,6 +87,7 @@ Topic = finis.Kind(
     "Topic",
     spec=_Spec,
     crd=finis.Crd(
+        own=True,
         categories=("all", "knative", "pubsub"),
         status=_Status,
         columns=(
