@@ -22,6 +22,7 @@ TYPES = {
     "Pod": ("v1", "pods", True),
     "PodTemplate": ("v1", "podtemplates", True),
     "ServiceAccount": ("v1", "serviceaccounts", True),
+    "StatefulSet": ("apps/v1", "statefulsets", True),
     "Namespace": ("v1", "namespaces", False),
     "Widget": (f"{GROUP}/v1", "widgets", True),
     "Part": (f"{GROUP}/v1", "parts", True),
@@ -84,12 +85,11 @@ class Rig:
         self.selector = f"case={namespace}"
         self._stop = None
 
-    def start(self, namespace=None, **options):
+    def start(self, namespace=None, kubeconfig=None, **options):
         loop = metacontroller(**{"selector": self.selector, "discovery_interval": 1, **options})
         events = asyncio.new_event_loop()
-        serving = finis.serve(
-            loop, kubeconfig=self.proxy.kubeconfig, namespace=namespace, lease=False
-        )
+        kubeconfig = kubeconfig or self.proxy.kubeconfig
+        serving = finis.serve(loop, kubeconfig=kubeconfig, namespace=namespace, lease=False)
         task = events.create_task(serving)
 
         def run():

@@ -215,6 +215,20 @@ def test_a_change_of_paths_invents_no_parent(rig, paths, by_go):
     assert old[-1] == {"image": "1", "replicas": 2}
 
 
+def test_paths_and_a_parent_of_the_go_programs_both_change_while_nothing_runs(rig):
+    controller = roll(rig, "RollingRecreate", READY)
+    parent = rig.parent(spec={"image": "1", "replicas": 2})
+    updated(rig, parent, "OnLatestRevision")
+    rig.stop()
+    rig.patch(rig.list("ControllerRevision")[0], {"metadata": {"annotations": None}})
+    rig.patch(controller, {"spec": {"parentResource": {"revisionHistory": None}}})
+    rig.patch(parent, {"spec": {"image": "2"}})
+    rig.start()
+    updated(rig, parent, "RolloutWaiting", "no condition")
+    assert {call.parent["spec"].get("replicas") for call in rig.hooks.calls()} == {2}
+    assert images(rig) == ["1", "2"]
+
+
 def test_claims():
     a, b, c, d, gone = (_rollout.ChildId("", "Pod", "ns", name) for name in "abcde")
     latest = _rollout.Revision("new", {}, [a, gone])

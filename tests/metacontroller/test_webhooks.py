@@ -84,6 +84,12 @@ def test_rubbish_deletes_no_child_and_names_its_cause(rig):
     assert rig.hooks.calls("elsewhere") == []
 
 
+def test_a_hook_without_children_may_answer_null(rig):
+    rig.composite(rule("ConfigMap"), sync=Raw(body=b"null\n"), customize=Raw(body=b"null"))
+    parent = rig.parent()
+    eventually(lambda: rig.field(parent, "status") == {"observedGeneration": 1})
+
+
 def test_a_slow_or_absent_hook_affects_only_its_own_controller(rig):
     release = threading.Event()
     with socket.socket() as unheard:

@@ -293,8 +293,16 @@ class ParentPass:
         shared = self._shared
         request = {"controller": shared.controller.to_dict(), **request}
         sensitive = Secret in (self._parent.kind, *self._observed, *self._related)
+        # `null` is what a hook sends that forgot to return, but with no child it does no harm.
+        childless = hook == "customize" or not any(self._observed.values())
         return await shared.hooks[hook].call(
-            shared.session, self._kube, self._parent.uid, request, shape, sensitive=sensitive
+            shared.session,
+            self._kube,
+            self._parent.uid,
+            request,
+            shape,
+            sensitive=sensitive,
+            may_be_null=childless,
         )
 
     def _identified(self, manifests: list[Json] | None) -> dict[ChildId, Json]:

@@ -48,14 +48,13 @@ def load(
     """
     body = parent.to_dict()
     patch = make_patch(body, paths)
-    # The status vouches that one revision is of this very parent. If none looks it, the paths
-    # have changed.
-    synced = parent.status.get("observedGeneration") == parent.generation
-    moved = synced and not any(same(obj["parentPatch"], patch) for obj in stored)
+    # If none looks like the parent, it has changed or the paths have, and nothing tells which.
+    unmatched = not any(same(obj["parentPatch"], patch) for obj in stored)
     revisions = []
     for obj in stored:
         then, old = _paths_of(obj, known), obj["parentPatch"]
-        if then is None and moved:
+        if then is None and unmatched:
+            # What a patch lacks may never have been part of it, so nothing is taken away.
             version = overlaid(body, old)
         else:
             # A path that the patch lacks may have been added since; then its value stands.

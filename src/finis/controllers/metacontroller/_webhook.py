@@ -99,6 +99,7 @@ class Webhook:
         shape: type[R],
         *,
         sensitive: bool,
+        may_be_null: bool,
     ) -> R:
         """With `sensitive`, the request holds a Secret that an error page might repeat."""
         loaded = await self.credentials.get(kube)
@@ -120,6 +121,8 @@ class Webhook:
         except HookFailed:
             self.credentials.invalidate()
             raise
+        if may_be_null and body.strip() == b"null":
+            body = b"{}"
         try:
             return parse(body, shape, strict=self._strict)
         except BadReply as error:
