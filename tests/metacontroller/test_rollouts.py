@@ -229,6 +229,18 @@ def test_paths_and_a_parent_of_the_go_programs_both_change_while_nothing_runs(ri
     assert images(rig) == ["1", "2"]
 
 
+def test_a_revision_of_the_go_programs_gets_its_paths_at_a_later_pass(rig, monkeypatch):
+    roll(rig, "RollingRecreate")
+    updated(rig, parent := rig.parent(spec={"image": "1", "replicas": 1}), "OnLatestRevision")
+    revision = rig.patch(rig.list("ControllerRevision")[0], {"metadata": {"annotations": None}})
+    rig.poke(parent)
+    assert rig.read(revision) == revision
+    monkeypatch.setattr("finis.controllers.metacontroller._revisions._NOTED_AFTER_SECONDS", 0)
+    rig.poke(parent)
+    noted = {"finis.dev/field-paths": '["spec.image"]'}
+    eventually(lambda: rig.field(revision, "metadata", "annotations") == noted)
+
+
 def test_claims():
     a, b, c, d, gone = (_rollout.ChildId("", "Pod", "ns", name) for name in "abcde")
     latest = _rollout.Revision("new", {}, [a, gone])

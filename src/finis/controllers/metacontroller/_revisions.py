@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 
 import msgspec
@@ -24,9 +25,10 @@ from finis.controllers.metacontroller._rollout import (
 from finis.controllers.metacontroller._spec import GROUP, REVISION, LabelSelector
 from finis.names import FIELD_PATHS_ANNOTATION
 
-#: By UID, the `fieldPaths` under which revisions that do not name theirs were last seen. The Go
-#: program's do not, and a switch-over rewrites nothing.
-KnownPaths = dict[str, list[str]]
+#: By UID, the `fieldPaths` under which revisions that do not name theirs were first seen, and when.
+#: The Go program's do not, and a switch-over rewrites nothing, so they are noted at a later pass.
+KnownPaths = dict[str, tuple[list[str], float]]
+_NOTED_AFTER_SECONDS = 600
 
 
 def revision_selector(children: LabelSelector, resource: finis.Resource) -> LabelSelector:
@@ -116,14 +118,18 @@ async def save(
         elif not children and revision is not revisions[0]:
             await kube.delete(stored, if_unchanged=True)
             known.pop(stored.uid, None)
-        elif revision.rebased or set(revision.claims) != set(_claims(stored)):
+        elif (
+            revision.rebased
+            or _is_due(stored, known)
+            or set(revision.claims) != set(_claims(stored))
+        ):
             rest = {field: v for field, v in stored.to_dict().items() if field != "children"}
             annotations = {**stored.annotations, **noted}
             await kube.replace(with_metadata(rest | fields, annotations=annotations))
             known.pop(stored.uid, None)
         else:
             if FIELD_PATHS_ANNOTATION not in stored.annotations:
-                known[stored.uid] = list(paths)
+                known.setdefault(stored.uid, (list(paths), time.monotonic()))
             continue
         wrote = True
     return wrote
@@ -134,7 +140,11 @@ def _paths_of(stored: finis.Object, known: KnownPaths) -> list[str] | None:
         text = stored.annotations.get(FIELD_PATHS_ANNOTATION, "")
         return msgspec.json.decode(text, type=list[str])
     except msgspec.DecodeError:
-        return known.get(stored.uid)
+        return known[stored.uid][0] if stored.uid in known else None
+
+
+def _is_due(stored: finis.Object, known: KnownPaths) -> bool:
+    return stored.uid in known and time.monotonic() - known[stored.uid][1] > _NOTED_AFTER_SECONDS
 
 
 def _claims(stored: finis.Object) -> list[ChildId]:

@@ -126,7 +126,6 @@ class _Topics:
         name = self._name(topic, None)
         if find(ctx.status, TOPIC_EXISTS).get("reason") != "DeleteFailed":
             mark(ctx, TOPIC_EXISTS, None, "Deleting")
-        ctx.drain(Job)
         await wait_for_creation(topic, ctx.kube)
         async with self._turn(name):
             namers = [t for t in await self._directory.naming(name.id, topic) if t.uid != topic.uid]

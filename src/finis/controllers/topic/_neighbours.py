@@ -15,8 +15,9 @@ from finis.kinds import Job, Pod
 async def wait_for_creation(topic: TopicObject, kube: finis.Client) -> None:
     """Raise `Wait` while a create Job could still bring the topic back after its deletion.
 
-    By label, since the Job may be orphaned, or an earlier controller's; and its Pods too, which
-    outlive a deleted Job. Jobs come first: one that is gone or has ended starts no more Pods.
+    The runtime has waited for its own. This finds one that is orphaned or an earlier
+    controller's, by label; and its Pods too, which outlive a deleted Job. Jobs come first: one
+    that is gone or has ended starts no more Pods.
     """
     selector = {TOPIC_LABEL: job_label(topic.name, "create")}
     for job in await kube.list(Job, namespace=topic.namespace, selector=selector):
