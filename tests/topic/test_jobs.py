@@ -64,7 +64,12 @@ def test_a_job_has_the_key_and_the_controller_never_receives_it(site, kubelet, g
         kubelet.paused = set()
         site.gone("orders")
         assert site.get(name, "jobs") is None and not google.has("orders")
-    about_secrets = proxy.requests(resource="secrets")
+    # Its own record of young Topics is in Secrets too.
+    about_secrets = [
+        r
+        for r in proxy.requests(resource="secrets")
+        if r.verb != "create" and not (r.name or "").startswith("finis-")
+    ]
     accepted = [{k.lower(): v for k, v in r.headers.items()}["accept"] for r in about_secrets]
     assert accepted and all("as=PartialObjectMetadata" in accept for accept in accepted)
 
@@ -107,7 +112,7 @@ def test_a_slow_create_job_cannot_run_after_the_delete_job(site, kubelet, google
             kubelet.bind(pod)
             site.delete(cascade.lower(), cascade=cascade)
         for cascade in cascades:
-            site.shows(cascade.lower(), "TopicExists", "Unknown", "Deleting")
+            site.shows(cascade.lower(), "finis.dev/topic", "False", "Waiting")
         # An orphaned Job, and a Pod whose Job is gone, are no children of the Topic.
         site.shows("orphan", "finis.dev/topic", "False", saying="could still create the topic")
         site.delete(pods[0]["metadata"]["ownerReferences"][0]["name"], "jobs")
