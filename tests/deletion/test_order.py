@@ -145,10 +145,10 @@ def test_a_namespace_with_no_cleanup_in_it_is_one_delete():
     assert Case([make("Namespace", "shop")], contents).waves == ["shop"]
 
 
-def test_a_named_claim_does_not_keep_the_namespace_that_has_to_take_its_pod():
+def test_a_named_claim_does_not_wait_for_its_namespace_to_take_its_pods():
     claim, volume = storage("data")
     case = Case([make("Namespace", "shop"), claim], [workload("web", claim="data"), volume])
-    assert case.waves[0] == "shop"
+    assert case.waves == ["web", "data", "shop"]
 
 
 def test_a_stuck_namespace_holds_back_only_one_that_may_have_its_controller():

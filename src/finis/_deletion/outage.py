@@ -40,9 +40,11 @@ class Pulse:
 
     async def until_lost(self) -> None:
         """Return once the server has not answered for as long as one request may take."""
-        clock, limit = asyncio.get_running_loop().time, self._transport._timeout
-        pause, answered = min(_EVERY_SECONDS, limit / 4), clock()
+        clock = asyncio.get_running_loop().time
+        answered = clock()
         while True:
+            limit = self._transport._timeout
+            pause = min(_EVERY_SECONDS, limit / 4)
             await asyncio.sleep(pause)
             # A busy process may wake late, and must still give the server time to answer.
             await self.check(max(answered + limit - clock(), pause if self.lost else limit - pause))

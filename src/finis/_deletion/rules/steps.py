@@ -18,18 +18,19 @@ from finis._graph.graph import CONTAINERS, NAMESPACES, WORKLOADS
 
 
 class Steps:
-    """`objects` are the steps, by UID. `spare` are those that go ahead only in case they matter."""
+    """`objects` are the steps, by UID."""
 
     def __init__(self, reach: Reach, controllers: Controllers) -> None:
         self._reach, self._graph = reach, reach.graph
         self.objects = {uid: obj for uid, obj in reach.doomed.items() if uid in reach.named}
-        self.spare: set[str] = set()
         self.held = [obj for obj in reach.doomed.values() if cleanups(obj)]
         self._namespaces = {o.name: o.uid for o in reach.doomed.values() if o in NAMESPACES}
         self._takers: dict[str, frozenset[str]] = {}
         ahead = [obj for obj in self.held if self._goes_ahead(obj, controllers)]
-        if ahead:
-            self._pull_with_users(ahead)
+        # A named claim waits for its Pods, and must not wait for all that their namespace does.
+        stored = [o for o in self.objects.values() if storage.is_claim(o) or storage.is_volume(o)]
+        if ahead or stored:
+            self._pull_with_users(ahead + stored)
             self._pull_siblings(ahead)
 
     def trigger(self, uid: str) -> str | None:
@@ -73,7 +74,7 @@ class Steps:
         for obj in todo:
             self._pull(obj)
             # A cleanup often waits until nothing uses its object, as a claim does for its Pods.
-            if cleanups(obj) or storage.is_claim(obj):
+            if cleanups(obj) or storage.is_claim(obj) or storage.is_volume(obj):
                 new = {o.uid: o for o in users.get(obj.uid, ()) if o.uid not in seen}
                 seen.update(new)
                 todo += new.values()
@@ -84,27 +85,26 @@ class Steps:
         for uid, link in self._reach.links.items():
             obj = self._reach.doomed[uid]
             alike = link.how == "namespace" and (obj.namespace, obj.kind.group) in products
-            if alike and uid not in self.objects and not obj.owners and self._pull(obj):
-                self.spare.add(uid)
+            if alike and not obj.owners:
+                self._pull(obj)
 
-    def _pull(self, obj: Object) -> bool:
+    def _pull(self, obj: Object) -> None:
         """Make a step of it, or of what would make it again, if a namespace or a CRD takes that."""
         links, doomed = self._reach.links, self._reach.doomed
         while (link := links.get(obj.uid)) and link.how in ("owner", "volume"):
             owner = doomed.get(link.by)
             if owner is None:
-                return False
+                return
             if owner in CONTAINERS or not (
                 link.how == "volume" or obj.controller or owner in WORKLOADS or cleanups(owner)
             ):
                 break
             obj = owner
         if not link or link.outside or link.how == "child":
-            return False
+            return
         above = [links[uid] for uid in self._reach.above(obj.uid) if uid in links]
         container = next((one.by for one in above if one.how in ("namespace", "crd")), None)
         # One that is terminating is being emptied already, in an order that is not ours.
         if container is None or self._reach.is_under_way(container):
-            return False
+            return
         self.objects[obj.uid] = obj
-        return True
