@@ -189,7 +189,9 @@ async def test_a_stored_object_of_an_unserved_kind_is_not_called_gone(scene, kub
     scene.plane.request("DELETE", path)
 
 
-async def test_a_server_that_goes_away_is_named_and_no_finalizer_is_blamed(scene, proxy, monkeypatch):
+async def test_a_server_that_goes_away_is_named_and_no_finalizer_is_blamed(
+    scene, proxy, monkeypatch
+):
     held = scene.add(config_map("a", held=True))
     async with finis.connect(proxy.kubeconfig) as kube:
         monkeypatch.setattr("finis._deletion.outage._EVERY_SECONDS", 0.1)

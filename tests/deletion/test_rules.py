@@ -174,6 +174,7 @@ async def test_a_few_random_clusters(checked):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("start", range(0, 12_000, 1000))
 async def test_300_random_clusters(start, tmp_path):
     """Each 25 get a plane of their own, since a plan reads what the earlier ones have left."""

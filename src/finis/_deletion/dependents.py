@@ -51,7 +51,8 @@ async def _scan(api: Api, scope: Scope) -> tuple[list[Object], list[Unseen]]:
 
     place, selector = scope.namespace, scope.selector
     _, unseen = await scan(api, resources, place, selector=selector, keep=take, insist=True)
-    return list(found.values()), down + unseen
+    # Kinds are read side by side, and a plan should not depend on which answered first.
+    return sorted(found.values(), key=str), down + unseen
 
 
 class Finder:
