@@ -1,18 +1,20 @@
-"""What `finis stuck` costs as objects multiply: requests, peak memory and CPU time.
+"""What `finis stuck` costs as objects multiply, and `finis why` against `kubectl describe`.
 
-python bench/stuck.py [--kinds 100] [--objects 20000] [--plane DIR]
+python bench/stuck.py [--kinds 100] [--objects 20000] [--rounds 9] [--only-why] [--plane DIR]
 
-It fails if memory passes 200 MiB, or if ten times the objects take more than a request for each
-page that was added.
+It fails if memory passes 200 MiB, if ten times the objects take more than a request for each page
+that was added, or if `why` takes more than four times as long as `kubectl describe`.
 """
 
 import argparse
 import asyncio
 import contextlib
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import finis
@@ -91,10 +93,46 @@ def measure(plane, objects, expected):
     return requests
 
 
+def against_kubectl(plane, rounds):
+    """The two take turns, so that a busy machine slows both. The first round warms the caches."""
+    programs = [Path(sys.executable).with_name("finis"), "why"], ["kubectl", "describe"]
+    targets = {
+        "held by a finalizer": [f"thing0s.{GROUP}/thing-0", "-n", NAMESPACES[0]],
+        "not being deleted": ["serviceaccount/default", "-n", NAMESPACES[0]],
+    }
+    print("| object | finis why | kubectl describe | ratio |\n|---|---|---|---|")
+    ratios = []
+    for name, target in targets.items():
+        times = [], []
+        for _ in range(rounds + 1):
+            for program, taken in zip(programs, times, strict=True):
+                start = time.perf_counter()
+                command = [*program, *target]
+                subprocess.run(command, env=plane.environment(), check=True, capture_output=True)
+                taken.append(time.perf_counter() - start)
+        ours, theirs = (statistics.median(taken[1:]) for taken in times)
+        ratios.append(ours / theirs)
+        print(f"| {name} | {ours:.2f} s | {theirs:.2f} s | {ratios[-1]:.1f} |", flush=True)
+    return max(ratios)
+
+
+def scale(plane, kinds, few, each):
+    print("| objects | stuck | requests | peak memory | CPU time |\n|---|---|---|---|---|")
+    fewest = measure(plane, few * kinds, 10 * kinds)
+    asyncio.run(create(plane, (thing(k, n) for n in range(few, each) for k in range(kinds))))
+    # A kind is listed at most three times: its metadata, and if some are stuck conditions and specs.
+    allowed = fewest + 3 * kinds * (each // PAGE)
+    assert measure(plane, each * kinds, 10 * kinds) <= allowed
+    delete(plane, kinds)
+    assert measure(plane, each * kinds, each * kinds) <= allowed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", type=int, default=100)
     parser.add_argument("--objects", type=int, default=20_000)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only-why", action="store_true")
     parser.add_argument(
         "--plane", help="the directory of a fresh `finis plane up`, to leave running"
     )
@@ -111,14 +149,10 @@ def main():
         few = max(each // 10, 10)
         asyncio.run(create(plane, (thing(k, n) for n in range(few) for k in range(kinds))))
         delete(plane, kinds, "?labelSelector=first%3Dtrue")
-        print("| objects | stuck | requests | peak memory | CPU time |\n|---|---|---|---|---|")
-        fewest = measure(plane, few * kinds, 10 * kinds)
-        asyncio.run(create(plane, (thing(k, n) for n in range(few, each) for k in range(kinds))))
-        # A kind is listed at most twice: its metadata, and its conditions if some are stuck.
-        allowed = fewest + 2 * kinds * (each // PAGE)
-        assert measure(plane, each * kinds, 10 * kinds) <= allowed
-        delete(plane, kinds)
-        assert measure(plane, each * kinds, each * kinds) <= allowed
+        ratio = against_kubectl(plane, arguments.rounds)
+        if not arguments.only_why:
+            scale(plane, kinds, few, each)
+        assert ratio <= 4, f"why takes {ratio:.1f} times as long as kubectl describe"
 
 
 if __name__ == "__main__":
