@@ -28,7 +28,7 @@ PAGE = 500
 
 def definition(number):
     schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    version = {"name": "v1", "served": True, "storage": True}
+    version = {"name": "v1", "served": True, "storage": True, "subresources": {"status": {}}}
     return {
         "apiVersion": CustomResourceDefinition.api_version,
         "kind": CustomResourceDefinition.kind,
@@ -96,8 +96,15 @@ def measure(plane, objects, expected):
 def against_kubectl(plane, rounds):
     """The two take turns, so that a busy machine slows both. The first round warms the caches."""
     programs = [Path(sys.executable).with_name("finis"), "why"], ["kubectl", "describe"]
+    home, operator = f"--namespace={NAMESPACES[0]}", "thing0-operator"
+    resources = f"thing0s.{GROUP},thing0s.{GROUP}/status,pods,services,secrets,configmaps"
+    plane.kubectl("create", "deployment", operator, home, "--image=example.com/operator")
+    plane.kubectl("create", "role", operator, home, "--verb=*", f"--resource={resources}")
+    account = f"--serviceaccount={NAMESPACES[0]}:default"
+    plane.kubectl("create", "rolebinding", operator, home, f"--role={operator}", account)
     targets = {
-        "held by a finalizer": [f"thing0s.{GROUP}/thing-0", "-n", NAMESPACES[0]],
+        "held, and its operator is found": [f"thing0s.{GROUP}/thing-0", "-n", NAMESPACES[0]],
+        "held, and nothing shows by whom": [f"thing1s.{GROUP}/thing-0", "-n", NAMESPACES[0]],
         "not being deleted": ["serviceaccount/default", "-n", NAMESPACES[0]],
     }
     print("| object | finis why | kubectl describe | ratio |\n|---|---|---|---|")
@@ -120,8 +127,8 @@ def scale(plane, kinds, few, each):
     print("| objects | stuck | requests | peak memory | CPU time |\n|---|---|---|---|---|")
     fewest = measure(plane, few * kinds, 10 * kinds)
     asyncio.run(create(plane, (thing(k, n) for n in range(few, each) for k in range(kinds))))
-    # A kind is listed at most three times: its metadata, and if some are stuck conditions and specs.
-    allowed = fewest + 3 * kinds * (each // PAGE)
+    # A kind is listed at most twice: its metadata, and its conditions if some are stuck.
+    allowed = fewest + 2 * kinds * (each // PAGE)
     assert measure(plane, each * kinds, 10 * kinds) <= allowed
     delete(plane, kinds)
     assert measure(plane, each * kinds, each * kinds) <= allowed

@@ -278,6 +278,18 @@ async def test_the_reason_of_a_finis_controller_is_shown(scene, stop, reason, ad
     assert "take the tape out first" in str(diagnosis)
 
 
+def test_a_check_that_cannot_look_fails_and_python_gets_the_same_as_data(scene):
+    scene.delete(scene.held("uploads"))
+    blind = user_with_role(scene.plane, scene.name, rule("get list", "pods"))
+    arguments = ("stuck", "-n", scene.name, "--older-than", "0s", "--fail")
+    assert "cannot tell" in run(scene, *arguments, kubeconfig=blind, code=1).stderr
+    for kubeconfig, found in ((blind, []), (scene.plane.kubeconfig, ["uploads"])):
+        with finis.sync.connect(kubeconfig) as kube:
+            report = kube.stuck(namespace=scene.name, older_than=0)
+        assert [diagnosis.object.name for diagnosis in report.stuck] == found
+        assert ("configmaps" in dict(report.unseen)) == (not found)
+
+
 def test_the_example_in_the_docs_runs(scene):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/why.md").read_text(), re.DOTALL)
     scene.delete(scene.held("settings"))

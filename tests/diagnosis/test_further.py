@@ -6,6 +6,7 @@ import pytest
 
 from finis import kinds, names
 from finis._base.kind import Kind
+from finis._graph import protection
 from tests.diagnosis.world import Attachment, Bucket, World, added_by, ago, causes, owner
 
 Config = Kind("example.com/v1", "ProviderConfig")
@@ -145,6 +146,35 @@ def test_a_paused_owner_of_the_same_project_pauses_its_parts(world):
     }
     (command,) = commands(world.why(world.bucket(meta={"ownerReferences": [ref]})))
     assert "providerconfigs.example.com/cluster" in command
+
+
+def test_a_refusal_by_finis_protect_offers_only_to_lift_the_protection(world):
+    settings = world.add(kinds.ConfigMap, "settings")
+    rule = {key: ["*"] for key in ("apiGroups", "apiVersions", "operations", "resources")}
+    constraints = {"matchConstraints": {"resourceRules": [rule]}}
+    world.add(protection.POLICY, names.PROTECT_POLICY, namespace=None, spec=constraints)
+    entry = {"object": settings.ref, "type": "configmaps", "reason": "the only copy"}
+    meta = {"annotations": {names.PROTECTIONS_ANNOTATION: json.dumps([entry])}}
+    world.add(protection.BINDING, f"{names.PROTECT_POLICY}-0", namespace=None, meta=meta)
+    world.refusal = (
+        "ValidatingAdmissionPolicy 'finis-protect' with binding 'finis-protect-0' denied request"
+    )
+    diagnosis = world.why(settings)
+    assert "the only copy" in diagnosis.blockers[0].detail
+    assert commands(diagnosis) == ["finis unprotect configmaps/settings -n shop"]
+    assert causes(world.why(world.add(kinds.ConfigMap, "other"))) == [("other", "not-deleting")]
+
+
+def test_a_service_range_waits_only_for_addresses_that_no_other_range_covers(world):
+    ranges, address = (Kind("networking.k8s.io/v1", name) for name in ("ServiceCIDR", "IPAddress"))
+    finalizer = "networking.k8s.io/service-cidr-finalizer"
+    extra = held(world, ranges, "extra", finalizer, namespace=None, spec={"cidrs": ["10.2.0.0/16"]})
+    world.add(ranges, "spare", spec={"cidrs": ["10.2.1.0/24"]})
+    for name, ip in (("inside", "10.2.0.7"), ("covered", "10.2.1.7"), ("six", "fd00::7")):
+        world.add(kinds.Service, name)
+        parent = {"resource": "services", "namespace": "shop", "name": name}
+        world.add(address, ip, namespace=None, spec={"parentRef": parent})
+    assert causes(world.why(extra)) == [("inside", "in-use")]
 
 
 def test_a_normal_event_counts_once_the_deletion_has_begun(world):

@@ -74,7 +74,7 @@ class Rbac:
     def __init__(self, objects: Iterable[Object], whole: bool) -> None:
         self.whole = whole
         self._rules: dict[str, list[tuple[_RoleKey, dict[str, Any]]]] = {}
-        self._groups: dict[_RoleKey, set[str]] = {}
+        self._roles: dict[_RoleKey, list[dict[str, Any]]] = {}
         self._stock: set[_RoleKey] = set()
         self._bound: dict[_RoleKey, list[tuple[str | None, list[Account]]]] = {}
         self._bindings: dict[Account, list[tuple[Object, _RoleKey]]] = {}
@@ -91,11 +91,10 @@ class Rbac:
         # `admin` and `edit` name every kind, by aggregation.
         if role.labels.get("kubernetes.io/bootstrapping") == "rbac-defaults":
             self._stock.add(key)
-        for rule in entries(role, "rules"):
+        self._roles[key] = entries(role, "rules")
+        for rule in self._roles[key]:
             for group in rule.get("apiGroups") or ():
                 self._rules.setdefault(group, []).append((key, rule))
-                if key not in self._stock and not _WRITE.isdisjoint(rule.get("verbs") or ()):
-                    self._groups.setdefault(key, set()).add(group)
 
     def _add_binding(self, binding: Object) -> None:
         role = dig(binding, "roleRef") or {}
@@ -111,7 +110,23 @@ class Rbac:
     def groups(self, account: Account) -> set[str]:
         """The API groups in which it may update something."""
         roles = {key for _, key in self._bindings.get(account, ())}
-        return {group for key in roles for group in self._groups.get(key, ())}
+        return {
+            group
+            for key in roles - self._stock
+            for rule in self._roles.get(key, ())
+            if not _WRITE.isdisjoint(rule.get("verbs") or ())
+            for group in rule.get("apiGroups") or ()
+        }
+
+    def resources(self, account: Account) -> set[tuple[str, str]]:
+        """The groups and resources, or `*`, to which its own roles give it any right."""
+        return {
+            (group, resource)
+            for _, key in self._bindings.get(account, ())
+            for rule in self._roles.get(key, ())
+            for group in rule.get("apiGroups") or ()
+            for resource in rule.get("resources") or ()
+        }
 
     def grants(self, group: str, plural: str) -> dict[str | None, Grants]:
         """The accounts whose rules mention a kind, by namespace; None is the whole cluster."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from finis import kinds, names
 from finis._base.builtin import FOREGROUND
+from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.text import some_of
 from finis._diagnosis.result import Blocker
@@ -29,11 +30,24 @@ class _Terminating:
                 self.tagged.setdefault(tag, []).append(obj)
 
 
-def _terminating(inquiry: Inquiry, namespace: str | None) -> _Terminating:
-    return _Terminating([obj for obj in inquiry.peek(Scan(namespace)).objects if obj.deleting])
+def _terminating(
+    inquiry: Inquiry, namespace: str | None, among: tuple[Kind, ...] | None
+) -> _Terminating:
+    questions: list[Scan | Listing] = [Scan(namespace)]
+    # A scan that has been made anyway is cheaper than even a few lists.
+    if among is not None and inquiry.evidence.answers.keys().isdisjoint({*questions, Scan(None)}):
+        questions = [
+            Listing(kind, namespace, metadata_only=True)
+            for kind in among
+            if not namespace or inquiry.evidence.versions(kind)[0].namespaced
+        ]
+    found = (obj for answer in each(inquiry.peek, questions) for obj in answer.objects)
+    return _Terminating([o for o in found if o.deleting and (among is None or o.kind in among)])
 
 
-def unfinished(inquiry: Inquiry, obj: Object, whole: Object | None) -> list[Object]:
+def unfinished(
+    inquiry: Inquiry, obj: Object, whole: Object | None, among: tuple[Kind, ...] | None
+) -> list[Object]:
     """Its dependents, and what it deployed, that have been deleted and are still there."""
     if is_a(obj, kinds.Pod) or is_a(obj, kinds.Secret):
         return []
@@ -47,7 +61,7 @@ def unfinished(inquiry: Inquiry, obj: Object, whole: Object | None) -> list[Obje
     )
     places = dict.fromkeys((obj.namespace, None) if afar else (obj.namespace,))
     found: list[Object | None] = []
-    for index in each(lambda place: inquiry.once(_terminating, place), places):
+    for index in each(lambda place: inquiry.once(_terminating, place, among), places):
         # In the foreground it was the garbage collector that deleted them, not the cleanup.
         found += index.owned.get(obj.uid, ()) if FOREGROUND not in obj.finalizers else ()
         found += (index.named.get((i.group, i.kind, i.namespace, i.name)) for i in items)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from finis import kinds, names
 from finis._base import builtin
+from finis._base.kind import Kind
 from finis._base.known_finalizers import known_finalizer
 from finis._base.objects import Object
 from finis._base.text import some_of
@@ -59,9 +61,11 @@ def step(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
     if parents.waits:
         blocker = replace(parents.blockers[0], owner=verdict.owner, said=heard)
         return parents._replace(blockers=(blocker,), notes=notes)
-    known, likely, hinted = each(
-        lambda rule: rule(inquiry, obj, whole, finalizer), (_known, _likely, _hinted)
-    )
+    among = owner.known_kinds(inquiry, verdict)
+    # A controller that does not run waits for nothing, whatever may name its object.
+    hinted = users.related_referrers(inquiry, obj, among) if alive else []
+    rules = (partial(_known, inquiry, obj), partial(_likely, inquiry, obj, whole, among))
+    known, likely = each(lambda rule: rule(finalizer), rules)
     facts, fixes = _obstacles(inquiry, whole or obj, verdict)
     onward = combine(known, likely, Step(notes=notes))
     if alive and known.waits and not (facts or fixes or heard):
@@ -83,7 +87,7 @@ def _stops_everyone(refused: Step) -> bool:
     return bool(refused.blockers) or any(refusal.binds_all for refusal in refused.refusals)
 
 
-def _known(inquiry: Inquiry, obj: Object, whole: Object | None, finalizer: str) -> Step:
+def _known(inquiry: Inquiry, obj: Object, finalizer: str) -> Step:
     """What the finalizer is there to wait for."""
     if finalizer.startswith(names.ONCE_FINALIZER):
         parent = cleanups.owner_of_once(inquiry, obj)
@@ -95,17 +99,18 @@ def _known(inquiry: Inquiry, obj: Object, whole: Object | None, finalizer: str) 
     return users.protected_for(inquiry, obj, finalizer)
 
 
-def _likely(inquiry: Inquiry, obj: Object, whole: Object | None, finalizer: str) -> Step:
+def _likely(
+    inquiry: Inquiry,
+    obj: Object,
+    whole: Object | None,
+    among: tuple[Kind, ...] | None,
+    finalizer: str,
+) -> Step:
     """What a cleanup has set about removing, and is still there."""
     if finalizer.startswith((names.HOLD_FINALIZER, names.ONCE_FINALIZER)):
         return Step()
-    unfinished = Step(leads=tuple(cleanups.unfinished(inquiry, obj, whole)))
+    unfinished = Step(leads=tuple(cleanups.unfinished(inquiry, obj, whole, among)))
     return combine(unfinished, drain(inquiry, obj, whole, finalizer))
-
-
-def _hinted(inquiry: Inquiry, obj: Object, whole: Object | None, finalizer: str) -> Step:
-    """Many controllers wait for what names their object, but nothing shows that this one does."""
-    return Step(leads=tuple(users.related_referrers(inquiry, obj)))
 
 
 def _obstacles(
@@ -130,7 +135,7 @@ def _obstacles(
     return tuple(facts), tuple(fixes)
 
 
-def _detail(obj: Object, finalizer: str, onward: Step, hinted: Step) -> str:
+def _detail(obj: Object, finalizer: str, onward: Step, hinted: list[Object]) -> str:
     known = known_finalizer(finalizer, obj.kind.kind)
     parts = [f"it waits for {known.waits_for}"] if known else []
     if finalizer in builtin.BUILTIN and (not known or finalizer == builtin.NAMESPACE):
@@ -139,8 +144,9 @@ def _detail(obj: Object, finalizer: str, onward: Step, hinted: Step) -> str:
         parts = ["it is kept for the cleanup of other objects, and let go when they are gone"]
     if onward.leads:
         parts.append(f"its controller appears to wait for {some_of(onward.leads, _SHOWN)} to go")
-    if hinted.leads and not (onward.links or onward.blockers):
-        parts.append(f"it is still named by {some_of(hinted.leads, _SHOWN)}")
+    # Many controllers wait for what names their object, but nothing shows that this one does.
+    if hinted and not (onward.links or onward.blockers):
+        parts.append(f"it is still named by {some_of(hinted, _SHOWN)}")
     return "; ".join(parts) or awaits_release(finalizer)
 
 

@@ -12,6 +12,7 @@ from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
 from finis import kinds
+from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.selectors import Selector
 from finis._base.text import duration
@@ -20,13 +21,14 @@ from finis._diagnosis.rules.reports import reports, said
 from finis._graph import managers
 from finis._graph.fields import deleted_at, dig, entries
 from finis._graph.inquiry import Get, Inquiry, Listing
-from finis._graph.rbac import Account
+from finis._graph.rbac import Account, rbac
 from finis._graph.releasers import Releaser, releaser, vantage
-from finis._graph.workloads import Lease, Workloads, ready_pods, workloads
+from finis._graph.workloads import Lease, Workloads, account_of, ready_pods, workloads
 
 # How long an Event counts as a sign of life, and how long a restart may take.
 _RECENT = timedelta(minutes=2)
 _SHOWN = 3
+_PODS = Listing(kinds.Pod, metadata_only=True)
 
 
 class Verdict(NamedTuple):
@@ -75,6 +77,28 @@ def verdict(inquiry: Inquiry, obj: Object, finalizer: str) -> Verdict:
     else:
         return found
     return found._replace(owner=found.owner._replace(state=state, evidence=evidence))
+
+
+def known_kinds(inquiry: Inquiry, found: Verdict) -> tuple[Kind, ...] | None:
+    """The kinds that the controller may see, and so could wait for. None is any."""
+    if found.workload is None or found.denied:
+        return None
+    account = account_of(found.workload)
+    return inquiry.once(_known_kinds, account, vantage(inquiry, account.namespace))
+
+
+def _known_kinds(inquiry: Inquiry, account: Account, place: str | None) -> tuple[Kind, ...] | None:
+    roles = inquiry.once(rbac, place)
+    allowed = roles.resources(account)
+    if not (roles.whole and allowed) or ("*", "*") in allowed:
+        return None
+    return tuple(
+        resource.kind
+        for resource, *_ in inquiry.evidence.served.values()
+        if resource.plural != "events" and (not resource.verbs or "list" in resource.verbs)
+        for group in (resource.kind.group,)
+        if allowed & {(group, resource.plural), (group, "*"), ("*", resource.plural)}
+    )
 
 
 def _gave_reason(inquiry: Inquiry, obj: Object, found: Verdict, wrote: datetime) -> bool:
@@ -144,14 +168,32 @@ def _holding_pods(
     inquiry: Inquiry, name: str, leases: tuple[Lease, ...], running: Workloads
 ) -> list[str]:
     """A Pod that held the Lease, or bears the name, and that no known workload runs."""
-    pods = inquiry.ask(Listing(kinds.Pod, metadata_only=True))
-    holders = {lease.pod for lease in leases if not running.holder(lease)}
-    for pod in pods.objects:
+    pods = inquiry.once(_pods)
+    found = [pods.get(lease.pod) for lease in leases if not running.holder(lease)]
+    if pod := next(filter(None, found), None) or inquiry.once(_bare_namesake, name):
+        return [f"pod: {pod} may be this controller"]
+    hidden = inquiry.peek(_PODS).unseen
+    return ["pod: you may not list Pods in every namespace"] if hidden else []
+
+
+def _pods(inquiry: Inquiry) -> dict[str, Object]:
+    return {pod.name: pod for pod in inquiry.ask(_PODS).objects if not pod.deleting}
+
+
+def _bare_namesake(inquiry: Inquiry, name: str) -> Object | None:
+    for pod in inquiry.once(_pods).values():
         known = pod.controller and pod.controller.kind in ("ReplicaSet", "StatefulSet", "DaemonSet")
-        alike = pod.name in holders or (not known and managers.resembles(pod.name, name))
-        if alike and not pod.deleting:
-            return [f"pod: {pod} may be this controller"]
-    return ["pod: you may not list Pods in every namespace"] if pods.unseen else []
+        if not known and managers.resembles(pod.name, name):
+            return pod
+    return None
+
+
+def _namesakes(inquiry: Inquiry, name: str, running: Workloads) -> list[Object]:
+    return [
+        workload.obj
+        for workload in running.all
+        if any(managers.resembles(alias, name) for alias in (workload.obj.name, *workload.aliases))
+    ]
 
 
 def _successors(
@@ -160,14 +202,9 @@ def _successors(
     """Why a controller whose Leases have lapsed may yet come back, perhaps under a new name."""
     if held := [lease for lease in running.leases_in(domain) if lease.is_held(inquiry.now)]:
         return [f"similar: Lease {_lease_text(lease, inquiry.now)}" for lease in held[:_SHOWN]]
-    alike = [
-        workload.obj
-        for workload in running.all
-        if workload.obj not in who.candidates
-        and any(managers.resembles(alias, name) for alias in (workload.obj.name, *workload.aliases))
-    ]
-    if alike:
-        return [f"similar: {workload} has a name like its own" for workload in alike[:_SHOWN]]
+    alike = inquiry.once(_namesakes, name, running)[: _SHOWN + len(who.candidates)]
+    if others := [workload for workload in alike if workload not in who.candidates]:
+        return [f"similar: {workload} has a name like its own" for workload in others[:_SHOWN]]
     # No workload stands for a process outside the cluster, so only time tells that it stopped.
     latest = who.leases[0]
     if not _is_pod(latest, name) and inquiry.now - latest.expires < _RECENT:

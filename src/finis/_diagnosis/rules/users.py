@@ -88,11 +88,13 @@ def _is_being_copied(user: Object) -> bool:
     return user.kind.kind == "VolumeSnapshot" and dig(user, "status", "readyToUse") is not True
 
 
-def related_referrers(inquiry: Inquiry, obj: Object) -> list[Object]:
+def related_referrers(
+    inquiry: Inquiry, obj: Object, among: tuple[Kind, ...] | None
+) -> list[Object]:
     """The objects of the same project that name this one, other than its owners and dependents."""
     if not is_custom(obj.kind):
         return []
-    family = inquiry.once(_family, managers.organisation(obj.kind.group))
+    family = inquiry.once(_family, managers.organisation(obj.kind.group), among)
     owners = {owner.uid for owner in obj.owners}
     return [
         user
@@ -128,8 +130,10 @@ def _listable(inquiry: Inquiry) -> tuple[Kind, ...]:
     return tuple(r.kind for r in preferred if not r.verbs or {"list", "delete"} <= r.verbs)
 
 
-def _family(inquiry: Inquiry, organisation: str) -> tuple[Kind, ...]:
-    kinds_ = inquiry.once(_listable)
+def _family(
+    inquiry: Inquiry, organisation: str, among: tuple[Kind, ...] | None
+) -> tuple[Kind, ...]:
+    kinds_ = inquiry.once(_listable) if among is None else among
     return tuple(kind for kind in kinds_ if managers.organisation(kind.group) == organisation)
 
 
