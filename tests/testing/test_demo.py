@@ -17,6 +17,7 @@ def test_the_demo_tells_its_story_and_leaves_nothing(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     story = [
         r"configmap/logs-access",
+        r"--dry-run\n.*ConfigMap finis-demo/logs-access",
         r"\$ kill -9 \d+",
         r"waiting for Bucket finis-demo/logs",
         r"\$ ls storage\nlogs-\S+\nphotos-",
@@ -25,9 +26,12 @@ def test_the_demo_tells_its_story_and_leaves_nothing(tmp_path):
         r"\$ finis why bucket/backups\n.*terminating",
         r"Removed 1 finalizer",
         r"file://\S+/backups-",
+        r"namespace/shop --dry-run\n.*orders-disk",
+        r"\$ kubectl delete namespace shop\n.*orders-disk +Bound",
         r"Nothing is left",
     ]
     assert re.search(".*".join(story), done.stdout, re.DOTALL), done.stdout
+    assert "the only copy of the orders" in done.stderr
     assert list(tmp_path.rglob("*")) == [temporary]
 
 

@@ -55,12 +55,12 @@ class Shell:
         self._group = group
         self._jobs = 0
 
-    def run(self, command: str) -> None:
+    def run(self, command: str, *, fails: bool = False) -> None:
         prompt(command)
         done = subprocess.run(
             command, shell=True, cwd=self.folder, env=self._environment, stdin=subprocess.DEVNULL
         )
-        if done.returncode:
+        if bool(done.returncode) != fails:
             raise Error(f"`{command}` exited with status {done.returncode}")
 
     def start(self, command: str) -> Job:

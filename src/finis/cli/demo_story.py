@@ -1,4 +1,4 @@
-"""What the demo does: an operator holds, a delete waits, and a stuck one is explained and swept."""
+"""What the demo does: a delete waits, a stuck one is explained, and a mistaken one is refused."""
 
 from __future__ import annotations
 
@@ -22,6 +22,25 @@ _NAMESPACE = "finis-demo"
 _CRD = "crd/buckets.example.com"
 _FINALIZER = "example.com/storage"
 _BUCKET = "apiVersion: example.com/v1\nkind: Bucket\nmetadata:\n  name: {}\n"
+_STORAGE = """\
+apiVersion: v1
+kind: PersistentVolume
+metadata: {name: orders-disk}
+spec:
+  capacity: {storage: 20Gi}
+  accessModes: [ReadWriteOnce]
+  persistentVolumeReclaimPolicy: Delete
+  csi: {driver: disk.example.com, volumeHandle: disk-1}
+  claimRef: {namespace: shop, name: orders}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: orders, namespace: shop}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: 20Gi}}
+  volumeName: orders-disk
+"""
 _OPERATOR = f"finis run buckets.py -n {_NAMESPACE}"
 
 
@@ -57,6 +76,9 @@ def play(kubeconfig: Path | None, context: str | None) -> None:
             plane.restart_controller_manager()
         operator = _delete_waits(shell, _provision(shell))
         _stuck_for_good(shell, operator)
+        # The policy is the whole cluster's, so the demo installs it on its own plane only.
+        if plane:
+            _protected_volume(shell)
         heading("Tearing down")
     output.say("Nothing is left. For a control plane that stays: ", ("finis plane up", "bold"))
 
@@ -71,10 +93,12 @@ def _provision(shell: Shell) -> Job:
 
 def _delete_waits(shell: Shell, operator: Job) -> Job:
     heading("2. A delete that waits for the cleanup")
+    narrate("What would deleting the Buckets cost? A dry run shows all that goes with them.")
+    shell.run("finis delete buckets --all --dry-run")
     narrate("The operator dies, and then someone deletes both Buckets.")
-    _kill(operator)
+    _kill(operator, signal.SIGKILL)
     delete = shell.start("finis delete buckets --all")
-    delete.wait_until(lambda: any(_FINALIZER in line for line in delete.lines))
+    delete.wait_until(lambda: any("waiting for" in line for line in delete.lines))
     delete.show()
     narrate("The finalizer holds them, so their directories are not forgotten.")
     shell.run("ls storage")
@@ -91,9 +115,10 @@ def _delete_waits(shell: Shell, operator: Job) -> Job:
 
 def _stuck_for_good(shell: Shell, operator: Job) -> None:
     heading("3. A delete that is stuck")
-    narrate("One more Bucket. This time the operator never comes back.")
+    narrate("One more Bucket. This time the operator is stopped, and never comes back.")
     _create(shell, operator, "backups")
-    _kill(operator)
+    # It gives its Lease up. While that is held, a sweep would refuse to cut its cleanup short.
+    _kill(operator, signal.SIGTERM)
     shell.run("kubectl delete bucket backups --wait=false")
     narrate('kubectl says "deleted", but the Bucket is still there. Why?')
     shell.run("finis why bucket/backups")
@@ -104,6 +129,21 @@ def _stuck_for_good(shell: Shell, operator: Job) -> None:
     shell.run("grep -o 'file://[^\"]*' sweep.jsonl")
 
 
+def _protected_volume(shell: Shell) -> None:
+    heading("4. A delete that nobody meant")
+    narrate("The namespace shop keeps its orders on a volume. What would deleting it cost?")
+    (shell.folder / "orders.yaml").write_text(_STORAGE)
+    shell.run("kubectl create namespace shop")
+    shell.run("kubectl create -f orders.yaml")
+    bound = "--for=jsonpath={.status.phase}=Bound"
+    shell.ask("kubectl", "wait", "pvc/orders", "-n", "shop", bound, "--timeout=120s")
+    shell.run("finis delete namespace/shop --dry-run")
+    narrate("That must not happen. From now on the API server itself refuses, whoever asks.")
+    shell.run("finis protect pvc/orders -n shop --reason 'the only copy of the orders' --yes")
+    shell.run("kubectl delete namespace shop", fails=True)
+    shell.run("kubectl get pv orders-disk -o custom-columns=NAME:.metadata.name,IS:.status.phase")
+
+
 def _create(shell: Shell, operator: Job, *names: str) -> None:
     manifest = f"{'-'.join(names)}.yaml"
     (shell.folder / manifest).write_text("---\n".join(map(_BUCKET.format, names)))
@@ -112,9 +152,9 @@ def _create(shell: Shell, operator: Job, *names: str) -> None:
     operator.wait_until(lambda: shell.ask(*urls).count("file://") == len(names))
 
 
-def _kill(operator: Job) -> None:
-    prompt(f"kill -9 {operator.process.pid}")
-    operator.process.kill()
+def _kill(operator: Job, number: int) -> None:
+    prompt(f"kill -{number:d} {operator.process.pid}")
+    operator.process.send_signal(number)
     operator.process.wait()
 
 
@@ -152,6 +192,7 @@ def _enter_namespace(shell: Shell, context: str | None) -> None:
 
 def _leave_cluster(shell: Shell) -> None:
     if shell.ask("kubectl", "get", _CRD, "--ignore-not-found", "-o", "name"):
-        sweep = ("--finalizer", _FINALIZER, "--journal", ".teardown", "--yes")
+        # The operator was killed a moment ago, so by its Lease it still looks alive.
+        sweep = ("--finalizer", _FINALIZER, "--journal", ".teardown", "--yes", "--unsafe")
         shell.ask("finis", "sweep", "buckets.example.com", *sweep)
-    shell.run(f"finis delete namespace/{_NAMESPACE} {_CRD}")
+    shell.run(f"finis delete namespace/{_NAMESPACE} {_CRD} --yes")
