@@ -145,6 +145,9 @@ def command(serving: Serving, connection: Connection, **flags: Any) -> None:
         events_burst=flags["events_burst"] or 25,
     )
     serving = _with_logs(serving._replace(lease=_lease(serving, flags)), flags)
+    if go_flags.logging_for(flags)[0] and not serving.lease:
+        # With the Go program's own arguments, to leave --leader-election out is to ask for none.
+        serving = serving._replace(no_lease=True)
     if serving.workers < 1:
         logging.getLogger("finis").warning("--workers is %d: no controller runs", serving.workers)
         serving, loop = serving._replace(workers=1), dataclasses.replace(loop, handle=_idle)
@@ -179,6 +182,8 @@ def _with_logs(serving: Serving, flags: dict[str, Any]) -> Serving:
 def _lease(serving: Serving, flags: dict[str, Any]) -> str | None:
     if not flags["leader_election"]:
         return serving.lease
+    if serving.no_lease:
+        raise click.UsageError("--no-lease and --leader-election exclude each other: give one")
     if serving.lease:
         raise click.UsageError("--lease and --leader-election both name a Lease: give one")
     if (lock := flags["leader_election_resource_lock"]) not in (None, "", "leases"):
