@@ -3,19 +3,20 @@
 import os
 from pathlib import Path
 
+from wanted import KINDS, children
+
 import finis
-from finis.kinds import ConfigMap
 
 STORE = Path(os.environ["STORE"])
 Thing = finis.Kind("bench.finis.test/v1", "Thing")
 
 
 async def make(thing, ctx):
-    # A reconcile runs again once its child exists, where the peers' handlers run once.
+    # A reconcile runs on each change and each start, where the peers' handlers run once.
     if not (file := STORE / thing.uid).exists():
         file.write_text(thing.name)
-    child = {"metadata": {"name": thing.name}, "data": {"file": thing.uid}}
-    ctx.child({"apiVersion": "v1", "kind": "ConfigMap", **child})
+    for child in children(thing.name, thing.uid, thing.spec):
+        ctx.child(child)
     ctx.status["file"] = thing.uid
 
 
@@ -28,7 +29,7 @@ things = finis.Controller(
     "things",
     Thing,
     reconcile=make,
-    owns=[ConfigMap],
+    owns=[getattr(finis.kinds, kind) for kind in KINDS],
     finalizers=[finis.Finalizer("bench.finis.test/file", remove)],
 )
 finis.run(things, namespace=os.environ["NAMESPACE"], log_level="warning")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import aiohttp
 import kopf
+from wanted import COLLECTIONS, children
 
 STORE, SERVER, TOKEN = Path(os.environ["STORE"]), os.environ["SERVER"], os.environ["TOKEN"]
 
@@ -28,13 +29,13 @@ async def start(settings, memo, **_):
 
 
 @kopf.on.create("bench.finis.test", "v1", "things")
-async def make(name, namespace, uid, patch, memo, **_):
+async def make(name, namespace, uid, spec, patch, memo, **_):
     (STORE / uid).write_text(name)
-    child = {"metadata": {"name": name}, "data": {"file": uid}}
-    kopf.append_owner_reference(child)
-    url = f"{SERVER}/api/v1/namespaces/{namespace}/configmaps"
-    async with memo.http.post(url, json=child) as reply:
-        await reply.read()
+    for child in children(name, uid, spec):
+        kopf.append_owner_reference(child)
+        url = f"{SERVER}/{COLLECTIONS[child['kind']].format(namespace)}"
+        async with memo.http.post(url, json=child) as reply:
+            await reply.read()
     patch.status["file"] = uid
 
 
