@@ -4,6 +4,7 @@ import signal
 import pytest
 
 from tests.support import get, run_finis, start_finis
+from tests.support.pages import blocks
 
 CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/buckets.example.com"
 NAMESPACE = "/api/v1/namespaces/finis-demo"
@@ -32,6 +33,9 @@ def test_the_demo_tells_its_story_and_leaves_nothing(tmp_path):
     ]
     assert re.search(".*".join(story), done.stdout, re.DOTALL), done.stdout
     assert "the only copy of the orders" in done.stderr
+    said = (done.stdout + done.stderr).replace(" &\n", "\n").splitlines()
+    shown = blocks("README.md", "console")[0].splitlines()
+    assert [line for line in shown if line not in said] == []
     assert list(tmp_path.rglob("*")) == [temporary]
 
 
