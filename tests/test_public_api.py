@@ -54,7 +54,7 @@ NAMES = {
     "ONCE_FINALIZER": "once.finis.dev/",
     "CLEANUP_ANNOTATION": "finis.dev/cleanup",
     "RECORDS_LABEL": "finis.dev/records-of",
-    "RECORD_ANNOTATION": "finis.dev/record",
+    "MEMO_ANNOTATION": "finis.dev/memo",
     "ACCEPT_ANNOTATION": "accept.finis.dev/",
     "REASON_ANNOTATION": "reason.finis.dev/",
     "REASON_CONDITION": "finis.dev/",

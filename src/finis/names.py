@@ -22,7 +22,7 @@ OWNER_ANNOTATION = f"{PREFIX}/owner"
 # Label on a ControllerRevision that has what a controller remembers of one object: the controller's
 # name. The annotation has that record, as JSON: {"object", "sections"}.
 RECORDS_LABEL = f"{PREFIX}/records-of"
-RECORD_ANNOTATION = f"{PREFIX}/record"
+MEMO_ANNOTATION = f"{PREFIX}/memo"
 # Annotation with which a person accepts the pins of the object whose UID it ends in.
 ACCEPT_ANNOTATION = f"accept.{PREFIX}/"
 

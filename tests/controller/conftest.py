@@ -29,3 +29,16 @@ def rig(kinds, kube, proxy):
 def collector(kinds, control_plane):
     """The garbage collector knows Widgets."""
     install_crd(control_plane, API, "Widget", collected=True)
+
+
+@pytest.fixture(params=["def", "async def"])
+def either(request):
+    """Makes a plain function a handler of each style. Both call `ctx` in the same way."""
+
+    def handler(function):
+        async def coroutine(obj, ctx):
+            return function(obj, ctx)
+
+        return function if request.param == "def" else coroutine
+
+    return handler

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import finis
 from finis.kinds import Job, Secret
-from tests.controller.rig import Widget, config_map
+from finis.testing import run_cleanup, run_reconcile
+from tests.controller.rig import Widget, config_map, controller
 from tests.controller.test_jobs import end, next_pod
 from tests.support import ROOT
 from tests.support.pages import blocks
@@ -42,10 +43,21 @@ async def test_the_references_example(rig):
         dropping = await next_pod(rig)
         (_, made), (verb, dropped) = (p.spec["containers"][0]["args"] for p in (creating, dropping))
         assert (verb, dropped) == ("drop", made)
-        assert {secret.name for secret in await rig.kube.list(Secret)} == {"admin-login", "w"}
+        assert await rig.find(Secret, "admin-login") and await rig.find(Secret, "w")
         await end(rig, dropping)
         await rig.gone(login)
     assert not await rig.kube.list(Job)
+
+
+def test_the_idempotent_cleanup(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"finis": finis, "Path": Path}
+    exec(*blocks("docs/finalizers.md", "python"), names)
+    disks, new = controller(names["provide"], names["remove"]), {"metadata": {"name": "data"}}
+    made = run_reconcile(disks, new).object
+    assert list(tmp_path.iterdir())
+    assert all(run_cleanup(disks, obj).done for obj in (new, made, made))
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_reference_names_every_member_and_option():

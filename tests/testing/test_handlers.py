@@ -146,3 +146,21 @@ def test_a_client_is_the_tests_to_give():
 def test_bad_input_is_named(obj, options, said):
     with pytest.raises(finis.InputError, match=said):
         run_cleanup(controller(), obj, **options)
+
+
+def test_the_pass_is_the_runtimes_own():
+    def reconcile(disk, ctx):
+        ctx.status["keys"] = ctx.get(Secret, "key", metadata_only=True).get("data")
+        ctx.condition("Ready", True, "Made")
+        ctx.job("create", {"spec": {"template": {}}})
+
+    async def blocking(disk, ctx):
+        ctx.sync_kube.refresh(disk)
+
+    disks = controller(reconcile)
+    alive = run_reconcile(disks, DISK, [manifest("Secret", "key", data={"a": "YQ=="})])
+    assert (alive.reason, alive.status.get("keys")) == ("Waiting", None)
+    ended = run_cleanup(disks, alive.object, alive.existing)
+    assert ended.deleted == [f"Job default/{alive.jobs['create']['metadata']['name']}"]
+    with pytest.raises(finis.InputError, match="would block the event loop"):
+        run_reconcile(controller(blocking), DISK, kube="stand-in")

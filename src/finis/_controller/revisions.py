@@ -18,7 +18,7 @@ from finis._base.objects import Object
 from finis._controller.rules.children import digest
 from finis._controller.rules.records import Sections
 from finis._kube.api import Api
-from finis.names import RECORD_ANNOTATION, RECORDS_LABEL
+from finis.names import MEMO_ANNOTATION, RECORDS_LABEL
 
 Revision = Kind("apps/v1", "ControllerRevision")
 
@@ -69,9 +69,9 @@ class Revisions:
         name, resource = self._prefix + uid, await self._api.resource(Revision)
         text = msgspec.json.encode({"object": record.path, "sections": record.sections}).decode()
         if record.version is None:
-            stored = await self._create(name, {RECORD_ANNOTATION: text})
+            stored = await self._create(name, {MEMO_ANNOTATION: text})
         else:
-            change = {"resourceVersion": record.version, "annotations": {RECORD_ANNOTATION: text}}
+            change = {"resourceVersion": record.version, "annotations": {MEMO_ANNOTATION: text}}
             stored = await self._api.patch(resource, self._home, name, {"metadata": change})
         return Record(record.path, record.sections, stored.resource_version)
 
@@ -109,7 +109,7 @@ class Revisions:
 
 def _record(stored: Object) -> Record | None:
     try:
-        read = msgspec.json.decode(stored.annotations.get(RECORD_ANNOTATION, ""), type=_Stored)
+        read = msgspec.json.decode(stored.annotations.get(MEMO_ANNOTATION, ""), type=_Stored)
     except msgspec.DecodeError:
         return None
     return Record(read.object, read.sections, stored.resource_version)

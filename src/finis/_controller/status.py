@@ -148,7 +148,8 @@ class StatusWriter:
 
     def _learn(self, resource: Resource, sent: Status, stored: Object) -> None:
         for path in [path for path in self._dropped if has_path(stored.status, path)]:
-            if self._dropped[path]:
+            # Kubernetes' own kinds go on dropping a field whenever it is empty.
+            if self._dropped[path] or is_custom(stored.kind):
                 del self._dropped[path]
         for path, always in find_dropped(sent, stored.status):
             if always and not self._dropped.get(path):
