@@ -68,6 +68,6 @@ def test_the_reference_names_every_member_and_option():
 
 
 def test_every_stored_name_is_listed():
-    page = (ROOT / "docs/finalizers.md").read_text()
+    page = (ROOT / "docs/names.md").read_text()
     stored = [value for name, value in vars(finis.names).items() if name.isupper()]
     assert [value for value in stored if f"`{value}" not in page] == []

@@ -112,7 +112,7 @@ class _Surroundings:
 
     def cache(self, watched: Kind | Watch) -> MemoryCache:
         if isinstance(watched, Watch):
-            return MemoryCache(self._api, watched.kind, watched.selector)
+            return MemoryCache(self._api, watched.kind, watched.selector, watched.metadata_only)
         return MemoryCache(self._api, watched)
 
     watch = cache
@@ -175,7 +175,7 @@ def _run(
             replace(controller, after_pass=None, task=None),
             cast("LoopContext", _Surroundings(api)),
             {k: Watch(k, selector={CONTROLLER_LABEL: controller.name}) for k in controller.owns},
-            {k: Watch(k) for k in declared},
+            {k: Watch(k, metadata_only=True) for k in declared},
             home=None,
             lease=None,
         )

@@ -152,7 +152,10 @@ class MemoryCache:
 
     ready = True
 
-    def __init__(self, api: MemoryApi, kind: Kind, selector: SelectorLike = None) -> None:
+    def __init__(
+        self, api: MemoryApi, kind: Kind, selector: SelectorLike = None, metadata_only: bool = False
+    ) -> None:
+        self._shown = without_body if metadata_only else view
         self.resource = api.served(kind)
         self._api = api
         self._kind = kind
@@ -163,7 +166,7 @@ class MemoryCache:
 
     def get(self, name: str, *, namespace: str | None = None) -> Object | None:
         found = self._api.objects.get(Place(self._kind, namespace, name))
-        return view(found) if found and self._selector.matches(found.labels) else None
+        return self._shown(found) if found and self._selector.matches(found.labels) else None
 
     def list(
         self, *, namespace: str | None = None, selector: SelectorLike = None
