@@ -56,6 +56,16 @@ def test_the_same_objects_go(scene, outcome, tmp_path, line):
     assert results[0] == results[1]
 
 
+def test_a_whole_cluster_scoped_type_is_refused_beside_a_namespace(scene, outcome):
+    labels = {"labels": {"run": scene.namespace}}
+    role = manifest("rbac.authorization.k8s.io/v1", "ClusterRole", scene.namespace, metadata=labels)
+    made = scene.add(role), scene.add(config_map("a", metadata=labels))
+    assert outcome("finis", ["cm,clusterrole", "-l", f"run={scene.namespace}"]) == (False, [])
+    assert all(map(scene.is_intact, made))
+    assert outcome("finis", [f"clusterrole/{scene.namespace}"])[0]
+    assert scene.now(role) is None
+
+
 @pytest.mark.parametrize("flags", ["--now", "--grace-period=0", "--grace-period 7", "--force"])
 def test_pods_get_the_same_grace(scene, outcome, control_plane, flags):
     accounts = f"/api/v1/namespaces/{scene.namespace}/serviceaccounts/default"

@@ -21,6 +21,7 @@ from finis._kube import config
 from finis.kinds import ConfigMap
 from tests.kube.common import b64, both, user_of, whoami
 from tests.kube.forwarders import gateway, http_connect, serving, socks5, tunnel
+from tests.support import run_finis
 
 FAR = "api.finis.test"
 
@@ -166,6 +167,12 @@ async def test_an_unknown_authority_is_refused_unless_checks_are_off(control_pla
             await whoami(configure(**untrusted))
     insecure = configure(certificate_authority_data=None, insecure_skip_tls_verify=True)
     assert await both(control_plane, insecure) == "admin"
+
+
+def test_a_command_falls_back_on_the_systems_authorities(control_plane, configure):
+    kubeconfig = configure(certificate_authority_data=None)
+    env = {"SSL_CERT_FILE": control_plane.ca_file}
+    assert run_finis("delete", "cm/never-made", kubeconfig=kubeconfig, env=env).returncode == 0
 
 
 async def test_a_bundle_may_pin_the_servers_own_certificate(control_plane, configure):

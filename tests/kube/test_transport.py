@@ -113,15 +113,18 @@ async def test_before_send_can_stop_a_retry(faulty, proxy):
     assert proxy.count() == 1
 
 
-@pytest.mark.parametrize("method", ["PUT", "DELETE"])
+@pytest.mark.parametrize("method", ["PUT", "DELETE", "PATCH"])
 async def test_aiohttp_sends_nothing_again_by_itself(faulty, proxy, method):
     path = f"/api/v1/namespaces/{faulty.namespace}/configmaps/a"
     await faulty.create(config_map("a"))
     body = json.dumps(config_map("a") if method == "PUT" else {}).encode()
+    media_type = f"application/{'merge-patch+' * (method == 'PATCH')}json"
     proxy.forget()
     proxy.drop_reply(verb="write")
     with pytest.raises(finis.Unreachable):
-        await faulty._api.transport.request(method, path, what="write", body=body, repeatable=False)
+        await faulty._api.transport.request(
+            method, path, what="write", body=body, content_type=media_type, repeatable=False
+        )
     assert proxy.count() == 1
 
 

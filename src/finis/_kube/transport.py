@@ -347,6 +347,8 @@ class Transport:
             timeout=limits,
             # A redirect would take the credentials to wherever it points.
             allow_redirects=False,
+            # aiohttp never sends these again, so they are spared `send_once`.
+            middlewares=() if method in ("POST", "PATCH") else None,
         )
 
     def _note(self, method: str, reply: aiohttp.ClientResponse) -> None:
