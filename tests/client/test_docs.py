@@ -12,7 +12,7 @@ PAGE = (ROOT / "docs/client.md").read_text()
 
 
 @pytest.mark.parametrize(
-    "example", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[:2], ids=["async", "sync"]
+    "example", re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), ids=["async", "sync"]
 )
 def test_an_example_prints_what_it_says(example, control_plane, proxy):
     done = subprocess.run(

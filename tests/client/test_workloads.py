@@ -16,7 +16,7 @@ from finis.kinds import ConfigMap, Deployment, Pod, PodDisruptionBudget
 from tests.client import kubelet
 from tests.support import ROOT, rule, until, user_with_role
 
-PAGE = (ROOT / "docs/client.md").read_text()
+PAGE = (ROOT / "docs/pods.md").read_text()
 SPEC = {"containers": [{"name": name, "image": "example.com/db"} for name in ("proxy", "db")]}
 
 
@@ -151,7 +151,7 @@ async def test_scale_and_the_example(kube, start):
         await kube.scale(Deployment, "absent", replicas=1)
 
     pod, scope = await start(), {}
-    exec(re.search(r"## Pods.*?```python\n(.*?)```", PAGE, re.DOTALL)[1], scope)
+    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], scope)
     await scope["drain"](kube, backup := io.BytesIO())
     assert backup.getvalue() == b"-- shop"
     assert (await kube.refresh(new)).spec["replicas"] == 0

@@ -10,8 +10,8 @@ from tests.deletion.scene import POD, config_map, manifest, stream
 from tests.support import eventually, get
 
 LINES = [
-    "-k DIR",
-    "-f DIR/maps.yaml -l=app=shop",
+    "-k DIR -n=NAMESPACE --wait=false",
+    "-f DIR/maps.yaml -R -l app=shop",
     "-f DIR/m*.yaml --all --wait=true",
     "cm --field-selector metadata.name=ONE",
     "cm -l =app",
@@ -49,7 +49,7 @@ def test_the_same_objects_go(scene, outcome, tmp_path, line):
         (tmp_path / "maps.yaml").write_text(f"{stream(one)}\n---\n{stream(two)}")
         (tmp_path / "kustomization.yaml").write_text("resources: [maps.yaml]")
         scene.add_all([one, two])
-        words = line.replace("ONE", f"{tool}-one").split()
+        words = line.replace("ONE", f"{tool}-one").replace("NAMESPACE", scene.namespace).split()
         succeeded, printed = outcome(tool, [word.replace("DIR", str(tmp_path)) for word in words])
         printed = [name.replace(tool, "") for name in printed]
         results.append((succeeded, printed, scene.is_intact(one), scene.is_intact(two)))
