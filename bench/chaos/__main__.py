@@ -7,13 +7,14 @@ import json
 import shutil
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
 from bench.chaos.campaign import Result, Settings, campaign
 from bench.chaos.plan import SHARES, divide
 
-_LIVES_A_SECOND = 20
+_LIVES_A_SECOND = 25
 _FINDINGS_SHOWN = 10
 
 
@@ -44,8 +45,10 @@ def main() -> int:
     gc.set_threshold(50_000, 20, 100)
     folder = Path(tempfile.mkdtemp(prefix="finis-chaos-"))
     print(f"seed {given.seed}, logs in {folder}", file=sys.stderr)
+    began = time.monotonic()
     results = campaign(parts, settings, folder, lambda line: print(line, file=sys.stderr))
     _show(results)
+    print(f"seed {given.seed} took {(time.monotonic() - began) / 60:.1f} minutes")
     if given.totals:
         with given.totals.open("a") as file:
             file.writelines(json.dumps(dataclasses.asdict(result)) + "\n" for result in results)
@@ -71,18 +74,17 @@ def _show(results: list[Result]) -> None:
         "namespaces": lambda result: result.namespaces,
         "passes": lambda result: result.passes,
         "overtaken": lambda result: result.overtaken,
-        "admitted": lambda result: len(result.admitted),
+        "orphans": lambda result: result.orphans,
+        "needed": lambda result: result.needed,
         "findings": lambda result: len(result.findings),
     }
-    print(f"{'':16}" + "".join(f"{name:>12}" for name in columns))
+    print(f"{'':10}" + "".join(f"{name:>11}" for name in columns))
     for part in (*dict.fromkeys(result.part for result in results), "total"):
         chosen = [result for result in results if part in (result.part, "total")]
-        print(f"{part:16}" + "".join(f"{sum(map(c, chosen)):>12}" for c in columns.values()))
+        print(f"{part:10}" + "".join(f"{sum(map(c, chosen)):>11}" for c in columns.values()))
     faults = sum((Counter(result.faults) for result in results), Counter())
     print("faults:", ", ".join(f"{count} {name}" for name, count in faults.most_common()) or "none")
     for result in results:
-        for proof in result.admitted:
-            print(f"admitted: {proof}")
         for sort, detail in result.findings[:_FINDINGS_SHOWN]:
             print(f"{sort.upper()}: {detail}")
         if len(result.findings) > _FINDINGS_SHOWN:

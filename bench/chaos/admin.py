@@ -29,9 +29,17 @@ class Admin:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def send(self, method: str, path: str, body: Any, *, expect: tuple[int, ...] = ()) -> int:
+    async def send(
+        self,
+        method: str,
+        path: str,
+        body: Any,
+        *,
+        expect: tuple[int, ...] = (),
+        strategic: bool = False,
+    ) -> int:
         """Send it until it is answered, and return a status of success or one in `expect`."""
-        style = "json-patch+json" if isinstance(body, list) else "merge-patch+json"
+        style = "strategic-merge-patch+json" if strategic else "merge-patch+json"
         headers = {"Content-Type": f"application/{style if method == 'PATCH' else 'json'}"}
         deadline, said = time.monotonic() + _OUTAGE_SECONDS, "no answer"
         while time.monotonic() < deadline:

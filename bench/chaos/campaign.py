@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import re
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -13,12 +15,18 @@ from bench.chaos.admin import Admin
 from bench.chaos.checker import Evidence, Finding, check
 from bench.chaos.faults import Faults
 from bench.chaos.fleet import Fleet
-from bench.chaos.plan import BURST_SECONDS, Part
+from bench.chaos.hooks import Composite, Decorator, Rolling
+from bench.chaos.plan import BURST_SECONDS, OUTAGE, Part
 from bench.chaos.record import API_SERVER_FLAGS, History, Record
-from bench.chaos.targets import TARGETS
+from bench.chaos.targets import Buckets, Release, Sharded, Sweep
+from bench.chaos.topics import Jobs, Topic
 from bench.chaos.workload import Workload
 from finis.testing import ControlPlane
 
+TARGETS = {
+    target.__name__.lower(): target
+    for target in (Buckets, Sharded, Sweep, Release, Composite, Decorator, Rolling, Topic, Jobs)
+}
 # A part that falls behind waits, or its faults would pile up on replicas that never get to work.
 _BURSTS_AT_ONCE = 3
 _CHAINS_AT_LEAST = 20
@@ -46,7 +54,9 @@ class Result:
     namespaces: int
     passes: int
     overtaken: int
-    admitted: list[str]
+    orphans: int
+    # Those of them that had left something behind.
+    needed: int
     findings: list[Finding]
 
 
@@ -66,8 +76,9 @@ async def _campaign(plane, parts, settings, folder, progress) -> list[Result]:
         runs = [_Run(part, settings, folder, plane, admin, record, plane_lock) for part in parts]
         async with AsyncExitStack() as stack:
             for run in runs:
-                await run.target.open(stack)
-            for crd in (crd for run in runs for crd in run.target.crds()):
+                await run.target.open(stack, admin, record)
+            crds = {crd["metadata"]["name"]: crd for run in runs for crd in run.target.crds()}
+            for crd in crds.values():
                 path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
                 await admin.send("POST", path, crd)
             for run in runs:
@@ -77,9 +88,10 @@ async def _campaign(plane, parts, settings, folder, progress) -> list[Result]:
             if settings.ends_on_sigterm:
                 asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, _end_early, runs)
             reporting = tasks.create_task(_report(runs, progress))
+            drained = asyncio.Barrier(len(runs))
             async with asyncio.TaskGroup() as running:
                 for run in runs:
-                    running.create_task(run.run())
+                    running.create_task(run.run(drained))
             reporting.cancel()
             # Whatever was written before this is in the record once this is.
             await admin.send("POST", "/api/v1/namespaces", {"metadata": {"name": "end"}})
@@ -98,6 +110,7 @@ class _Run:
         self.faults = Faults(plane, self.fleet, record, plane_lock)
         self.ending = False
         self._settings, self._admin, self._record = settings, admin, record
+        self._plane_lock = plane_lock
 
     async def install(self) -> None:
         await self._admin.send("GET", self.target.path("default"), None)
@@ -105,12 +118,19 @@ class _Run:
             await self._admin.send("POST", path, manifest)
         await self.workload.new_namespace()
 
-    async def run(self) -> None:
+    async def run(self, drained: asyncio.Barrier) -> None:
         async with self.fleet.running(self.workload.on_write):
             if not await self._record.until(self._has_started, "", _START_SECONDS):
                 raise RuntimeError(f"no replica has started: see {self.target.folder}")
             await self._bursts()
             await self._drain()
+            self._orphans = [obj for obj, states in self._recorded().items() if "orphan" in states]
+            self._needed = len(self.target.left_behind(self._orphans))
+            # Parts that share a program share its orphans, so each counts its own first.
+            await drained.wait()
+            if self._orphans:
+                async with self._plane_lock:
+                    await self._clean_up_orphans(self._orphans)
 
     def _has_started(self) -> bool:
         return all(
@@ -138,18 +158,34 @@ class _Run:
 
     async def _drain(self) -> None:
         """Wait for children to go, holds to end and overtaken objects to be cleaned up."""
-        workload, target = self.workload, self.target
-        await self._record.until(lambda: not self._remains(), "", workload.patience)
-        workload.overdue += [(obj, "remains at the end") for obj in self._remains()]
-        overtaken = [obj for obj in workload.objects if obj.overtook(target.finalizer)]
+        workload = self.workload
         await self._record.until(
-            lambda: not self._is_unexplained(overtaken), "", min(30, workload.patience)
+            lambda: not (self._remains() or self._unsettled()), "", workload.patience
         )
+        workload.overdue += [(obj, "remains at the end") for obj in self._remains()]
+        never = "is gone, and was neither cleaned up nor kept as an orphan"
+        workload.overdue += [(obj, never) for obj in self._unsettled()]
 
-    def _is_unexplained(self, overtaken: list[History]) -> bool:
-        return any(map(self.target.exists, overtaken)) and any(
-            "overtook" in finding.detail for finding in check(self._evidence())[0]
-        )
+    def _recorded(self) -> dict[History, set[str]]:
+        states = defaultdict(set)
+        for entry in self._record.entries():
+            obj = self._record.objects[entry["uid"]]
+            if obj.namespace in self.workload.namespaces:
+                states[obj].add(entry["state"])
+        return states
+
+    def _unsettled(self) -> list[History]:
+        """Those that `finis orphans` would clean up, though the controller has to by itself."""
+        return [obj for obj, states in self._recorded().items() if obj.gone and states - {"orphan"}]
+
+    async def _clean_up_orphans(self, orphans: list[History]) -> None:
+        for namespace in {obj.namespace for obj in orphans}:
+            # A cleanup may need a key that went with its namespace.
+            await self.workload.furnish(namespace)
+        await self.fleet.clean_up_orphans()
+        await self._record.until(lambda: self._recorded().keys().isdisjoint(orphans), "", 10)
+        stays = "is still an orphan after `finis orphans --clean-up`"
+        self.workload.overdue += [(obj, stays) for obj in orphans if obj in self._recorded()]
 
     def _remains(self) -> list[History]:
         known = {obj for obj, _ in self.workload.overdue}
@@ -174,16 +210,18 @@ class _Run:
             workload.dropped,
             workload.overdue,
             sorted(began for replica in replicas for began in replica.passes()),
-            {replica.name: replica.relists for replica in replicas},
-            {replica.name for replica in replicas if replica.ended},
+            self.target.place_of,
         )
 
     def result(self) -> Result:
         evidence = self._evidence()
-        findings, admitted = check(evidence)
-        for replica in self.fleet.replicas:
-            if "Traceback (most recent call last)" in replica.log.read_text():
-                findings.append(Finding("traceback", f"in {replica.log}"))
+        findings = check(evidence)
+        for log in sorted(self.target.folder.glob("*.log")):
+            # A handler's own exception is logged with one, and an outage causes those.
+            text = log.read_text()
+            expected = re.findall(rf"(?m)^\s*OSError: {OUTAGE}", text)
+            if text.count("Traceback (most recent call last)") > len(expected):
+                findings.append(Finding("traceback", f"in {log}"))
         return Result(
             self.part.name,
             sum(bool(obj.gone) for obj in evidence.objects),
@@ -191,7 +229,8 @@ class _Run:
             len(self.workload.namespaces) - 1,
             len(evidence.passes),
             sum(obj.overtook(evidence.finalizer) for obj in evidence.objects),
-            admitted,
+            len(self._orphans),
+            self._needed,
             findings,
         )
 

@@ -7,18 +7,13 @@ import bisect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench.chaos.fleet import Pass, Relist
-from bench.chaos.plan import FOREIGN
+from bench.chaos.fleet import Pass
+from bench.chaos.plan import DRAIN, FOREIGN
 from bench.chaos.record import History, Record, Renewal
-from bench.chaos.targets import DRAIN
-
-# The time that a replica gets to finish a cleanup that only it knows of. Longer than any fault
-# that leaves it its Lease.
-CLEANUP_SECONDS = 8
 
 
 class Finding(NamedTuple):
@@ -43,9 +38,6 @@ class Tenures:
         index = bisect.bisect(spans, (moment, math.inf))
         return index > 0 and moment < spans[index - 1][1]
 
-    def last_renewal(self, replica: str) -> float:
-        return self._spans[replica][-1][0] if self._spans[replica] else 0
-
 
 @dataclass
 class Evidence:
@@ -61,61 +53,43 @@ class Evidence:
     overdue: list[tuple[History, str]]
     # In order of time.
     passes: list[Pass]
-    relists: dict[str, list[Relist]]
-    # The replicas that ended before the campaign did.
-    ended: set[str]
+    # Which of an object's children stand in one place, so that it may have one at a time.
+    place_of: Callable[[History], str | None]
 
 
-def check(evidence: Evidence) -> tuple[list[Finding], list[str]]:
-    """The findings, and apart from them the leaks that are proved to be the admitted gap."""
-    tenures = Tenures(evidence.record.leases.values())
+def check(evidence: Evidence) -> list[Finding]:
     findings = [Finding("stuck", f"{obj} {what}") for obj, what in evidence.overdue]
-    admitted = []
     for obj in evidence.left_behind:
-        overtaken = obj.overtook(evidence.finalizer)
-        if overtaken and (how := _how_the_event_was_lost(obj, evidence, tenures)):
-            admitted.append(f"{obj}: a DELETE overtook its finalizer at {obj.gone}, and {how}")
-        elif obj.gone:
-            why = ", after a DELETE overtook its finalizer" if overtaken else ""
+        if obj.gone:
+            why = ", after a DELETE overtook its finalizer" * obj.overtook(evidence.finalizer)
             findings.append(Finding("leak", f"{obj} left something behind{why}"))
     findings += _children(evidence)
+    findings += _orphaned_children(evidence)
     findings += _foreign_finalizers(evidence)
-    findings += _passes(evidence.passes, tenures)
-    return findings, admitted
-
-
-def _how_the_event_was_lost(obj: History, evidence: Evidence, tenures: Tenures) -> str | None:
-    assert obj.gone
-    objects = evidence.record.objects
-    replica = next((p.replica for p in reversed(evidence.passes) if p.uid == obj.uid), None)
-    if replica is None:
-        return None
-    # A watch is in order: whoever has seen an object that was created later has passed the event.
-    later = (
-        p.time
-        for p in evidence.passes
-        if p.replica == replica
-        and (seen := objects.get(p.uid))
-        and seen.kind == obj.kind
-        and seen.born > obj.gone
-    )
-    passed = next(later, math.inf)
-    for relist in evidence.relists[replica]:
-        if relist.after < obj.gone <= relist.until and relist.time < passed:
-            return f"{replica} listed again, from {relist.after} to {relist.until}"
-    if replica in evidence.ended and tenures.last_renewal(replica) < passed + CLEANUP_SECONDS:
-        return f"{replica} died or handed over"
-    return None
+    findings += _passes(evidence.passes, Tenures(evidence.record.leases.values()))
+    return findings
 
 
 def _children(evidence: Evidence) -> Iterator[Finding]:
     for obj in evidence.objects:
-        children = [c for c in evidence.record.children[obj.uid] if c not in evidence.parents]
-        for first, second in itertools.pairwise(children):
+        places = defaultdict(list)
+        for child in evidence.record.children[obj.uid]:
+            if child not in evidence.parents and (place := evidence.place_of(child)) is not None:
+                places[place].append(child)
+        for first, second in (p for each in places.values() for p in itertools.pairwise(each)):
             if second.born < (first.gone or math.inf):
                 yield Finding("duplicate", f"{obj} had both {first} and {second}")
             elif first.uid not in evidence.dropped and _was_wanted(obj, first.gone, evidence):
                 yield Finding("duplicate", f"{obj} lost {first} for no reason, and got {second}")
+
+
+def _orphaned_children(evidence: Evidence) -> Iterator[Finding]:
+    for obj in evidence.objects:
+        closing = evidence.record.namespaces[obj.namespace].ending or math.inf
+        for child in evidence.record.children[obj.uid]:
+            deleted = child.orphaned and child.ending and child.orphaned < child.ending < closing
+            if deleted and child.uid not in evidence.dropped:
+                yield Finding("destroyed", f"{child} was deleted after {obj} had orphaned it")
 
 
 def _was_wanted(obj: History, revision: int, evidence: Evidence) -> bool:

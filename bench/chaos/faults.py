@@ -97,6 +97,11 @@ class Faults:
     async def _fail(self, slot: Slot, length: float) -> bool:
         return await _for(length * 3, slot.proxy.fail(500, times=None))
 
+    async def _outside_fails(self, slot: Slot, length: float) -> bool:
+        """Its calls fail: for half of these faults only once they have had their effect."""
+        late = round(length * 100) % 2 == 0
+        return await _for(1 + length * 3, self._fleet.target.outage(late))
+
     async def _compact(self, slot: Slot, length: float) -> bool:
         async with self._plane_lock:
             await asyncio.to_thread(self._plane.compact)

@@ -3,11 +3,10 @@
 import asyncio
 import subprocess
 import sys
-import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,14 +25,6 @@ class Pass(NamedTuple):
     uid: str
 
 
-class Relist(NamedTuple):
-    """A list that took the place of a watch's events, from one revision up to another."""
-
-    time: float
-    after: int
-    until: int
-
-
 @dataclass(eq=False)
 class Replica:
     """One process."""
@@ -41,9 +32,6 @@ class Replica:
     name: str
     log: Path
     process: subprocess.Popen[bytes]
-    relists: list[Relist] = field(default_factory=list)
-    # Not set for those that the campaign's end stops.
-    ended: bool = False
 
     def passes(self) -> list[Pass]:
         lines = (line.split() for line in self.log.read_text().split("\n")[:-1])
@@ -71,26 +59,12 @@ class Slot:
     def __init__(self, proxy: FaultProxy, plural: str, on_write: Callable[[Request], None]) -> None:
         self.proxy = proxy
         self._plural, self._on_write = plural, on_write
-        self._watch: Request | None = None
-        self._listed: float | None = None
         # A fault that never strikes is how the proxy shows each request as it arrives.
         proxy.fail(500, times=None, where=self._see)
 
-    def fill(self, replica: Replica) -> None:
-        self.replica, self._watch, self._listed = replica, None, None
-
     def _see(self, request: Request) -> bool:
-        if request.resource != self._plural:
-            return False
-        if request.verb == "patch":
+        if request.resource == self._plural and request.verb in ("patch", "update"):
             self._on_write(request)
-        elif request.verb == "list" and not (self._watch and self._watch.open):
-            self._listed = time.time()
-        elif request.verb == "watch":
-            if self._watch and self._listed:
-                versions = (int(r.query["resourceVersion"]) for r in (self._watch, request))
-                self.replica.relists.append(Relist(self._listed, *versions))
-            self._watch, self._listed = request, None
         return False
 
 
@@ -123,12 +97,27 @@ class Fleet:
             for number, slot in enumerate(self.slots):
                 slot.proxy.forget()
                 if slot.replica.process.poll() is not None:
-                    slot.replica.ended = True
                     self._spawn(number)
 
     def leaders(self, record: Record) -> list[Slot]:
         holders = {renewals[-1].holder for renewals in record.leases.values()}
         return [slot for slot in self.slots if slot.replica.name in holders]
+
+    async def clean_up_orphans(self) -> None:
+        """As a person would, beside the replicas. What that leaves shows in the record."""
+        target = self.target
+        arguments = ["orphans", target.program, "--clean-up", "--yes", "--timeout", "30s"]
+        arguments += ["--kubeconfig", str(self._plane.kubeconfig)]
+        process = self._start(arguments, target.folder / "orphans.log", "")
+        await asyncio.to_thread(process.wait)
+
+    def _start(self, arguments: list[str], log: Path, name: str) -> subprocess.Popen[bytes]:
+        # Nothing is inherited, so that no replica finds another cluster or cloud credentials.
+        environment = {"HOME": str(self.target.folder), "CHAOS_REPLICA": name}
+        environment |= {"CHAOS_PART": self.target.name, **self.target.environment()}
+        # Below the proxies: were those starved, every replica would lose its Lease and start again.
+        command = ["nice", "-n", "4", sys.executable, "-m", "bench.chaos.replica", *arguments]
+        return self._group.spawn(command, log, env=environment, cwd=ROOT)
 
     def _spawn(self, number: int) -> None:
         target, slot = self.target, self.slots[number]
@@ -138,11 +127,6 @@ class Fleet:
         arguments += ["--lease-duration", f"{self.lease_seconds}s"]
         if self.shards > 1:
             arguments += ["--shard", f"{number % self.shards}/{self.shards}"]
-        # Nothing is inherited, so that no replica finds another cluster or cloud credentials.
-        environment = {"HOME": str(target.folder), "CHAOS_REPLICA": name, **target.environment()}
         log = target.folder / f"{name}.log"
-        command = [sys.executable, "-m", "bench.chaos.replica", *arguments]
-        # Below the proxies: were those starved, every replica would lose its Lease and start again.
-        process = self._group.spawn(["nice", "-n", "4", *command], log, env=environment, cwd=ROOT)
-        slot.fill(Replica(name, log, process))
+        slot.replica = Replica(name, log, self._start(arguments, log, name))
         self.replicas.append(slot.replica)

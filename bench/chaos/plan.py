@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 # For each target, its percentage of the lives and of the faults.
 SHARES = {
-    "buckets": (40, 25),
-    "sharded": (25, 20),
-    "sweep": (10, 12),
-    "release": (10, 13),
-    "metacontroller": (10, 15),
-    "topic": (5, 15),
+    "buckets": (38, 20),
+    "sharded": (25, 16),
+    "sweep": (10, 10),
+    "release": (10, 10),
+    "composite": (5, 10),
+    "decorator": (5, 9),
+    "rolling": (2, 8),
+    "topic": (4, 10),
+    "jobs": (1, 7),
 }
 FAULTS = {
     "kill": 3,
@@ -28,12 +31,16 @@ FAULTS = {
     "fail": 1,
     "compact": 1,
 }
+_WITHOUT_A_SERVICE = ("sweep", "release")
 # A restart costs seconds of CPU and strikes every target at once.
 _FAULTS_A_RESTART = 100
 _LIVES_A_NAMESPACE = 400
 BURST_SECONDS = 0.6
 # The finalizer of another controller, which only the workload may remove.
 FOREIGN = "other.example.com/keep"
+# The finalizer that `finis release` takes off children.
+DRAIN = "example.com/drain"
+OUTAGE = "the outside service is down"
 
 
 @dataclass(frozen=True)
@@ -116,6 +123,8 @@ class Part:
 
     def _faults(self, rng: random.Random) -> list[Fault]:
         weights = FAULTS | ({"reshard": 3} if self.target == "sharded" else {})
+        if self.target not in _WITHOUT_A_SERVICE:
+            weights["outside-fails"] = 3
         deck = [name for name, weight in weights.items() for _ in range(weight)]
         rng.shuffle(deck)
         names = itertools.chain(["restart-api-server"] * self.restarts, itertools.cycle(deck))
@@ -153,7 +162,7 @@ def _life(rng: random.Random, id: str) -> Life:
         choices = ["edit", "edit", "settle", "settle", "relabel", "foreign", "drop-child"]
         names = [*rng.choices(choices, k=rng.randrange(4)), rng.choice(["settle", "wait"])]
         steps = [(rng.choice([0, 0.02, 0.3, 1.5]) * rng.random(), name) for name in names]
-    cascade = "Foreground" if rng.random() < 0.15 else "Background"
+    [cascade] = rng.choices(["Background", "Foreground", "Orphan"], [75, 15, 10])
     return Life(
         id, tuple(steps), cascade, rng.random() < 0.15, rng.choice([0, 0, 1]) * rng.random()
     )

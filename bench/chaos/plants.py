@@ -1,6 +1,7 @@
 """Bugs to plant in the example operator, to show that the checker can fail."""
 
 import asyncio
+import os
 
 import finis
 from bench.chaos.plan import FOREIGN
@@ -25,6 +26,15 @@ def plant(bug: str, provision, remove):
         ctx.sync_kube.remove_finalizer(bucket, FOREIGN)
         return remove(bucket, ctx)
 
+    def is_forced(bucket, ctx):
+        """No bug, but a way to make orphans: its finalizer comes off behind the runtime's back."""
+        if not (os.environ["CHAOS_REPLICA"] and ctx.sync_kube.refresh(bucket)):
+            return remove(bucket, ctx)
+        others = [name for name in bucket.finalizers if name != "example.com/storage"]
+        metadata = {"finalizers": others, "resourceVersion": bucket.resource_version}
+        ctx.sync_kube.patch(bucket, {"metadata": metadata})
+        raise finis.Wait("for nothing", seconds=1)
+
     async def at_once(election):
         pass
 
@@ -35,6 +45,7 @@ def plant(bug: str, provision, remove):
         Election.keep = lambda self: keep(self) if self.deadline else asyncio.Event().wait()
     return {
         "leak": (provision, forgets),
+        "forced": (provision, is_forced),
         "stuck": (provision, never_ends),
         "duplicate": (makes_two, remove),
         "foreign": (provision, clears_finalizers),

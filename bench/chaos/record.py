@@ -6,6 +6,7 @@ compactions. The plane must store JSON.
 
 import asyncio
 import base64
+import gzip
 import json
 import ssl
 import time
@@ -41,6 +42,8 @@ class History:
     gone: int | None = None
     # The revision at which it was first labelled out of the controller's scope.
     left_scope: int | None = None
+    # The revision at which it first had none of the owners that it was born with.
+    orphaned: int | None = None
 
     def __post_init__(self) -> None:
         metadata = self.body["metadata"]
@@ -52,6 +55,12 @@ class History:
 
     def __str__(self) -> str:
         return f"{self.kind} {self.namespace}/{self.name}".replace(" /", " ") + f" ({self.uid})"
+
+    @property
+    def path(self) -> str:
+        version = self.body["apiVersion"]
+        prefix = f"/apis/{version}" if "/" in version else f"/api/{version}"
+        return f"{prefix}/namespaces/{self.namespace}/{self.kind.lower()}s/{self.name}"
 
     @property
     def born(self) -> int:
@@ -96,6 +105,8 @@ class Record:
         self.namespaces: dict[str, History] = {}
         self.leases: dict[str, list[Renewal]] = defaultdict(list)
         self.watching = asyncio.Event()
+        # Each is told every object that is new.
+        self.listeners: list[Callable[[History], None]] = []
         self._stored: dict[bytes, History] = {}
         self._waiting: dict[str, list[asyncio.Event]] = defaultdict(list)
 
@@ -145,9 +156,21 @@ class Record:
             history.body = body
             if metadata.get("labels", {}).get("scope") == "out":
                 history.left_scope = history.left_scope or revision
+            if history.owners and not metadata.get("ownerReferences"):
+                history.orphaned = history.orphaned or revision
             finalizers = tuple(metadata.get("finalizers", ()))
             history.states.append(State(revision, finalizers, "deletionTimestamp" in metadata))
             self._wake(history)
+
+    def entries(self) -> list[dict[str, Any]]:
+        """What the controllers' own records hold now."""
+        packed = (
+            secret.body.get("data", {}).get("entries.json.gz")
+            for key, secret in self._stored.items()
+            if key.startswith(b"/registry/secrets/default/finis-")
+        )
+        texts = (gzip.decompress(base64.b64decode(text)) for text in packed if text)
+        return [entry for text in texts for entry in json.loads(text)]
 
     async def until(self, condition: Callable[[], object], about: str, seconds: float) -> bool:
         """Wait for a condition on a UID, its children or a life's id. False if time runs out."""
@@ -176,7 +199,10 @@ class Record:
         if life := _life_of(history):
             self.lives[history.namespace, life] = history
         if history.kind == "Namespace":
-            self.namespaces[history.name] = history
+            # The first of its name. One is made again only for its orphans' cleanups.
+            self.namespaces.setdefault(history.name, history)
+        for listener in self.listeners:
+            listener(history)
         return history
 
     def _wake(self, history: History) -> None:

@@ -9,8 +9,10 @@ import socket
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import finis
+from bench.chaos.plan import DRAIN, OUTAGE
 from finis.cli import main
 
 # How long a stalled watch goes unnoticed. At the default, other faults would end most stalls.
@@ -46,6 +48,38 @@ def _log_passes() -> None:
     finis.Loop.__post_init__ = wrap
 
 
+def _fail_during(outage: str) -> None:
+    """The file is there while the outage lasts, and counts the calls that it has failed."""
+    try:
+        file = os.open(Path.home() / outage, os.O_WRONLY | os.O_APPEND)
+    except FileNotFoundError:
+        return
+    os.write(file, b".")
+    os.close(file)
+    raise OSError(OUTAGE)
+
+
+def _split_topics() -> None:
+    """Two parts run `finis topic` in one cluster, each for the Topics with its label."""
+    from finis.controllers import topic
+
+    whole, when = topic.controller, f"part={os.environ['CHAOS_PART']}"
+    topic.controller = lambda settings: replace(whole(settings), when=when)
+
+
+def release() -> finis.Loop:
+    """The rule that the replicas get as flags, for `finis orphans`."""
+    from finis.controllers.release import Release, loop
+
+    rule = Release(
+        parent=finis.Kind("release.example.com/v1", "Database"),
+        children=[finis.kinds.ConfigMap],
+        finalizers=[DRAIN],
+        match_label="database",
+    )
+    return loop(rule)
+
+
 def buckets() -> finis.Controller:
     """The example's handlers, on a kind of this part's own, for the objects not labelled out."""
     from bench.chaos.plants import plant
@@ -54,7 +88,10 @@ def buckets() -> finis.Controller:
     def logged(handler):
         def call(bucket, ctx):
             note(bucket.namespace, bucket.name, bucket.uid)
-            return handler(bucket, ctx)
+            _fail_during("outage")
+            result = handler(bucket, ctx)
+            _fail_during("late-outage")
+            return result
 
         return call
 
@@ -75,4 +112,6 @@ if __name__ == "__main__":
     socket.gethostname = lambda: os.environ["CHAOS_REPLICA"]
     finis.connect.__wrapped__.__kwdefaults__["watch_timeout"] = WATCH_TIMEOUT
     _log_passes()
+    if "topic" in sys.argv:
+        _split_topics()
     sys.exit(main())

@@ -5,25 +5,51 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-from aiohttp import web
-
-from bench.chaos.plan import FOREIGN, Life, Part
+from bench.chaos.admin import Admin
+from bench.chaos.plan import DRAIN, FOREIGN, Life, Part
 from bench.chaos.record import History, Record
-from finis._manifests.crd import crd_for
-from finis.controllers import metacontroller, topic
-from tests.topic.pubsub import PROJECT, LocalPubSub
 
 Json = dict[str, Any]
 STALE = "other.example.com/stale"
-DRAIN = "example.com/drain"
+
+
+class Outage:
+    """While the block lasts, the calls to a service in this process fail, and are counted."""
+
+    def __init__(self, active: list["Outage"], late: bool) -> None:
+        self.late, self.hits, self._active = late, 0, active
+
+    def __enter__(self) -> None:
+        self._active.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        self._active.remove(self)
+
+
+class _FileOutage:
+    """The same for handlers in the replicas, which look for this file."""
+
+    def __init__(self, file: Path) -> None:
+        self.hits, self._file = 0, file
+
+    def __enter__(self) -> None:
+        self._file.touch()
+
+    def __exit__(self, *_: object) -> None:
+        # Two outages that overlap end with the first.
+        if self._file.exists():
+            self.hits = self._file.stat().st_size
+            self._file.unlink()
 
 
 class Target:
     kind: str
     # The finalizer with which the controller holds an object.
     finalizer = ""
-    # Where its one child is, with a place for the namespace.
-    children = ""
+    # The kind of the children that it keeps for an object, and their number.
+    child_kind, size = "", 1
+    # What `finis orphans` is given.
+    program = ""
     shards = 1
 
     def __init__(self, part: Part, folder: Path) -> None:
@@ -33,15 +59,33 @@ class Target:
         # Only one of the planted bugs needs a standby to show.
         self.replicas = max(self.shards, 2 if part.plant in ("", "no-lease") else 1)
         self.folder.mkdir()
+        self._outages: list[Outage] = []
 
-    async def open(self, stack: AsyncExitStack) -> None:
+    async def open(self, stack: AsyncExitStack, admin: Admin, record: Record) -> None:
         """Start whatever it calls outside the cluster."""
+
+    def outage(self, late: bool) -> Any:
+        """Fail the calls to that, with `late` after their effect. It has `hits` afterwards."""
+        return Outage(self._outages, late)
+
+    def _fails(self, *, late: bool) -> bool:
+        outage = next((each for each in self._outages if each.late == late), None)
+        if outage:
+            outage.hits += 1
+        return bool(outage)
+
+    def children(self, obj: History, record: Record) -> list[History]:
+        return [child for child in record.children[obj.uid] if child.kind == self.child_kind]
+
+    def place_of(self, child: History) -> str | None:
+        """An object has one child at a time in each place. None for those that come and go."""
+        return "" if child.kind == self.child_kind else None
 
     def path(self, namespace: str) -> str:
         return f"/apis/{self.api_version}/namespaces/{namespace}/{self.plural}"
 
     def crds(self) -> list[Json]:
-        return [_crd(self.api_version, self.kind)]
+        return [crd(self.api_version, self.kind)]
 
     def installs(self) -> list[tuple[str, Json]]:
         """Paths and manifests to create once the CRDs are served."""
@@ -67,10 +111,11 @@ class Target:
     def settled(self, obj: History, record: Record) -> bool:
         """Whether the controller has done all that the object's last state asks for."""
         observed = obj.body.get("status", {}).get("observedGeneration")
+        fitting = [c for c in self.children(obj, record) if not c.gone and self.fits(c, obj)]
         return (
             self.finalizer in obj.last.finalizers
             and observed == obj.body["metadata"]["generation"]
-            and any(not c.gone and self.fits(c, obj) for c in record.children[obj.uid])
+            and len(fitting) >= self.size
             and self.exists(obj)
         )
 
@@ -86,14 +131,18 @@ class Target:
 
 
 class Buckets(Target):
-    kind, finalizer, children = "Bucket", "example.com/storage", "/api/v1/namespaces/{}/configmaps"
+    kind, finalizer, child_kind = "Bucket", "example.com/storage", "ConfigMap"
+    program = "bench.chaos.replica:buckets"
+
+    def outage(self, late: bool) -> _FileOutage:
+        return _FileOutage(self.folder / ("late-outage" if late else "outage"))
 
     def arguments(self) -> list[str]:
-        return ["run", "bench.chaos.replica:buckets"]
+        return ["run", self.program]
 
     def environment(self) -> dict[str, str]:
         root = str(self.folder / "outside")
-        return {"BUCKETS_ROOT": root, "CHAOS_PART": self.name, "CHAOS_PLANT": self.plant}
+        return {"BUCKETS_ROOT": root, "CHAOS_PLANT": self.plant}
 
     def exists(self, obj: History) -> bool:
         return (self.folder / "outside" / f"{obj.name}-{obj.uid}").exists()
@@ -137,6 +186,7 @@ class Release(Target):
     """The workload plays the operator, and gives a parent its children once it is held."""
 
     kind, finalizer = "Database", "finis.dev/release-children"
+    program = "bench.chaos.replica:release"
 
     def arguments(self) -> list[str]:
         return [
@@ -148,100 +198,7 @@ class Release(Target):
         return self.finalizer in obj.last.finalizers
 
 
-class Metacontroller(Target):
-    """A CompositeController whose hooks keep a set of UIDs."""
-
-    kind, children = "Crew", Buckets.children
-    finalizer = "metacontroller.io/compositecontroller-crews"
-
-    async def open(self, stack: AsyncExitStack) -> None:
-        self._outside: set[str] = set()
-        runner = web.ServerRunner(web.Server(self._hook, access_log=None), shutdown_timeout=1)
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        self._url = f"http://127.0.0.1:{runner.addresses[0][1]}/"
-
-    def crds(self) -> list[Json]:
-        return [*super().crds(), *metacontroller.crds()]
-
-    def installs(self) -> list[tuple[str, Json]]:
-        api, hook = "metacontroller.k8s.io/v1alpha1", {"webhook": {"url": self._url}}
-        parents = {"apiVersion": self.api_version, "resource": self.plural}
-        children = {"apiVersion": "v1", "resource": "configmaps"}
-        spec = {
-            "generateSelector": True,
-            "parentResource": {**parents, "labelSelector": {"matchLabels": {"scope": "in"}}},
-            "childResources": [{**children, "updateStrategy": {"method": "InPlace"}}],
-            "hooks": {"sync": hook, "finalize": hook},
-        }
-        head = {"apiVersion": api, "kind": "CompositeController", "metadata": {"name": "crews"}}
-        return [(f"/apis/{api}/compositecontrollers", {**head, "spec": spec})]
-
-    def arguments(self) -> list[str]:
-        return ["metacontroller"]
-
-    def exists(self, obj: History) -> bool:
-        return obj.uid in self._outside
-
-    async def _hook(self, request: web.BaseRequest) -> web.Response:
-        try:
-            asked = await request.json()
-        except ConnectionError:
-            return web.Response(status=400)
-        parent = asked["parent"]
-        if asked["finalizing"]:
-            self._outside.discard(parent["metadata"]["uid"])
-            return web.json_response({"finalized": not any(asked["children"].values())})
-        self._outside.add(parent["metadata"]["uid"])
-        child = {"apiVersion": "v1", "kind": "ConfigMap", "data": parent["spec"]}
-        child["metadata"] = {"name": f"{parent['metadata']['name']}-roster"}
-        return web.json_response({"children": [child], "status": {}})
-
-
-class Topic(Target):
-    """With a key in a Secret, which the controller holds. Knative's CRD stands in for Knative."""
-
-    kind, finalizer = "Topic", "pubsub.cloud.run/topic-cleanup"
-    children = "/apis/serving.knative.dev/v1/namespaces/{}/services"
-
-    async def open(self, stack: AsyncExitStack) -> None:
-        self.api_version = topic.Topic.api_version
-        self._pubsub = stack.enter_context(LocalPubSub())
-
-    def crds(self) -> list[Json]:
-        return [crd_for(topic.Topic), _crd("serving.knative.dev/v1", "Service")]
-
-    def furniture(self, namespace: str) -> list[tuple[str, Json]]:
-        key = {"key.json": self._pubsub.key()}
-        secret = {"metadata": {"name": "google-cloud-key"}, "stringData": key}
-        return [(f"/api/v1/namespaces/{namespace}/secrets", secret)]
-
-    def arguments(self) -> list[str]:
-        return ["topic", "--publisher-image", "finis:publisher"]
-
-    def environment(self) -> dict[str, str]:
-        return self._pubsub.environment()
-
-    def manifest(self, life: Life) -> Json:
-        spec = {"topic": life.id, "project": PROJECT, "propagationPolicy": "CreateDelete"}
-        return {"metadata": {"finalizers": []}, "spec": spec}
-
-    def edit(self, obj: History) -> Json:
-        # What matters in a Topic's spec is immutable.
-        return {"metadata": {"annotations": {"edited": str(obj.last.revision)}}}
-
-    def fits(self, child: History, obj: History) -> bool:
-        return True
-
-    def exists(self, obj: History) -> bool:
-        return f"projects/{PROJECT}/topics/{obj.body['spec']['topic']}" in self._pubsub.topics
-
-
-TARGETS = {t.__name__.lower(): t for t in (Buckets, Sharded, Sweep, Release, Metacontroller, Topic)}
-
-
-def _crd(api_version: str, kind: str) -> Json:
+def crd(api_version: str, kind: str) -> Json:
     (group, version), plural = api_version.split("/"), f"{kind.lower()}s"
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     served = {"name": version, "served": True, "storage": True, "schema": schema}

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from bench.chaos.admin import Admin
-from bench.chaos.plan import FOREIGN, Chain, Life
+from bench.chaos.plan import DRAIN, FOREIGN, Chain, Life
 from bench.chaos.record import LIFE, History, Record
-from bench.chaos.targets import DRAIN, Json, Release, Target
+from bench.chaos.targets import Json, Release, Target
 from finis.testing import Request
 
 _RACE_SECONDS = 3
+_ORPHAN_SECONDS = 0.5
 # The plane's own delays are no finding, so they get a limit of their own.
 _PLANE_SECONDS = 300
 
@@ -40,11 +41,14 @@ class Workload:
 
     async def new_namespace(self) -> None:
         name = f"{self.target.name}-{len(self.namespaces)}"
+        await self.furnish(name)
+        await self._record.until(lambda: name in self._record.namespaces, "", _PLANE_SECONDS)
+        self.namespaces.append(name)
+
+    async def furnish(self, name: str) -> None:
         namespace = ("/api/v1/namespaces", {"metadata": {"name": name}})
         for path, manifest in (namespace, *self.target.furniture(name)):
             await self._admin.send("POST", path, manifest, expect=(409,))
-        await self._record.until(lambda: name in self._record.namespaces, "", _PLANE_SECONDS)
-        self.namespaces.append(name)
 
     async def delete_namespace(self, after: float) -> None:
         """Delete the one in use, with all that lives in it. Later objects go to a new one."""
@@ -92,11 +96,25 @@ class Workload:
             await self._record.until(lambda: self._is_let_go(obj), obj.uid, self.patience)
         await asyncio.sleep(life.linger)
         for held in (obj, *members):
-            await self._release(held, path if held is obj else _config_map(held))
+            await self._release(held, held.path)
         if await self._expect(obj, lambda: obj.gone, "is still there"):
-            for member in members:
-                await self._admin.send("DELETE", _config_map(member), {}, expect=(404,))
+            await self._remove_what_stays(obj, life, members)
         return obj
+
+    async def _remove_what_stays(self, obj: History, life: Life, members: list[History]) -> None:
+        """After an orphaning delete the children are the user's. A namesake needs their names."""
+        orphaned = [child for child in self._record.children[obj.uid] if child.orphaned]
+        if orphaned:
+            # Time for a controller to make the mistake of deleting one.
+            await asyncio.sleep(_ORPHAN_SECONDS)
+        for child in dict.fromkeys([*orphaned, *members]):
+            if not child.ending:
+                self.dropped.add(child.uid)
+            if life.cascade == "Orphan" and child in members:
+                await self._set_finalizers(child, child.path, lambda all_: {*all_} - {DRAIN})
+            options = {"propagationPolicy": "Background", "preconditions": {"uid": child.uid}}
+            await self._admin.send("DELETE", child.path, options, expect=(404, 409))
+            await self._record.until(lambda: child.ending, child.uid, _PLANE_SECONDS)  # noqa: B023
 
     def _is_let_go(self, obj: History) -> bool:
         held = self.target.finalizer in obj.last.finalizers
@@ -105,7 +123,7 @@ class Workload:
     async def _create(self, name: str, life: Life) -> History:
         target, manifest = self.target, self.target.manifest(life)
         manifest |= {"apiVersion": target.api_version, "kind": target.kind}
-        manifest["metadata"] |= {"name": name, "labels": {"scope": "in"}}
+        manifest["metadata"] |= {"name": name, "labels": {"scope": "in", "part": target.name}}
         manifest["metadata"]["finalizers"] += [FOREIGN] * life.foreign
         while True:
             namespace = self.namespaces[-1]
@@ -130,12 +148,11 @@ class Workload:
             await self._patch(obj, path, lambda: {"metadata": {"labels": {"scope": scope}}})
         elif step == "foreign" and FOREIGN not in obj.last.finalizers:
             await self._set_finalizers(obj, path, lambda names: [FOREIGN, *names])
-        elif step == "drop-child" and self.target.children:
-            for child in self._record.children[obj.uid][-1:]:
+        elif step == "drop-child":
+            for child in self.target.children(obj, self._record)[-1:]:
                 self.dropped.add(child.uid)
-                home = self.target.children.format(child.namespace)
                 options = {"preconditions": {"uid": child.uid}}
-                await self._admin.send("DELETE", f"{home}/{child.name}", options, expect=(404, 409))
+                await self._admin.send("DELETE", child.path, options, expect=(404, 409))
                 await self._record.until(lambda: child.gone, child.uid, _PLANE_SECONDS)  # noqa: B023
 
     async def _settle(self, obj: History, path: str) -> bool:
@@ -203,10 +220,6 @@ class Workload:
         held = ", ".join(obj.last.finalizers) or "nothing"
         self.overdue.append((obj, f"{otherwise} after {self.patience:g} s, held by {held}"))
         return False
-
-
-def _config_map(obj: History) -> str:
-    return f"/api/v1/namespaces/{obj.namespace}/configmaps/{obj.name}"
 
 
 def _is_applied(patch: object, stored: object) -> bool:

@@ -26,6 +26,7 @@ def faulted(tmp_path_factory):
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     parts = [Part("buckets", LIVES, 0, bug, patience=PATIENCE.get(bug)) for bug in PLANTS]
+    parts.append(Part("buckets", LIVES, 0, "forced"))
     # With no fault nobody waits for a Lease, so it can be long enough for any load.
     return run(parts, 120, tmp_path_factory.mktemp("planted"))
 
@@ -41,3 +42,9 @@ def test_a_target_comes_through_its_faults(faulted, target):
 @pytest.mark.parametrize("bug", PLANTS)
 def test_the_checker_catches_a_planted_bug(planted, bug):
     assert bug in {finding.sort for finding in planted[bug].findings}
+
+
+def test_orphans_are_counted_and_then_cleaned_up(planted):
+    result = planted["forced"]
+    assert result.findings == []
+    assert result.orphans >= result.needed > 0

@@ -2,11 +2,10 @@
 
 import pytest
 
-from bench.chaos.checker import CLEANUP_SECONDS, Evidence, check
-from bench.chaos.fleet import Pass, Relist
-from bench.chaos.plan import FOREIGN, SHARES, divide
+from bench.chaos.checker import Evidence, check
+from bench.chaos.fleet import Pass
+from bench.chaos.plan import DRAIN, FOREIGN, SHARES, divide
 from bench.chaos.record import Record, Renewal
-from bench.chaos.targets import DRAIN
 
 OURS = "example.com/storage"
 
@@ -18,7 +17,7 @@ class Scene:
         self.record, self.revision = Record(), 0
         self.record.leases["lock"] = [Renewal(time, "a", 6) for time in range(100)]
         self.write("home", kind="Namespace")
-        self.evidence = Evidence(self.record, OURS, [], [], {}, {}, set(), [], [], {"a": []}, set())
+        self.evidence = Evidence(self.record, OURS, [], [], {}, {}, set(), [], [], lambda child: "")
 
     def write(self, name, *finalizers, kind="Bucket", deleting=False, owner=None):
         metadata = {"name": name, "namespace": "home", "uid": name, "finalizers": finalizers}
@@ -35,24 +34,12 @@ class Scene:
     def began(self, time, name, replica="a"):
         self.evidence.passes.append(Pass(time, replica, f"home/{name}", name))
 
-    def leak(self, *, deleting=False):
-        """`a` works on it at 10, and at 20 on an object that was created after it had gone."""
-        obj = self.write("leaked", OURS, deleting=deleting)
-        self.remove("leaked")
-        self.write("later")
-        self.began(10, "leaked")
-        self.began(20, "later")
-        self.evidence.left_behind.append(obj)
-        return obj
-
     def die(self, time):
         del self.record.leases["lock"][time + 1 :]
-        self.evidence.ended.add("a")
 
     def verdict(self):
         self.evidence.objects = [o for o in self.record.objects.values() if o.kind == "Bucket"]
-        findings, admitted = check(self.evidence)
-        return [finding.sort for finding in findings] + ["admitted"] * len(admitted)
+        return [finding.sort for finding in check(self.evidence)]
 
 
 @pytest.fixture
@@ -60,33 +47,24 @@ def scene():
     return Scene()
 
 
-def test_an_overtaken_finalizer_alone_excuses_no_leak(scene):
-    scene.leak()
+@pytest.mark.parametrize("deleting", [False, True])
+def test_neither_an_overtaken_finalizer_nor_a_crash_excuses_a_leak(scene, deleting):
+    scene.evidence.left_behind.append(scene.write("leaked", OURS, deleting=deleting))
+    scene.began(10, "leaked")
+    scene.remove("leaked")
+    scene.die(10)
     assert scene.verdict() == ["leak"]
 
 
-@pytest.mark.parametrize(("time", "verdict"), [(21, "admitted"), (20 + CLEANUP_SECONDS, "leak")])
-def test_a_crash_excuses_it_only_if_it_left_no_time_to_clean_up(scene, time, verdict):
-    scene.leak()
-    scene.die(time)
-    assert scene.verdict() == [verdict]
-
-
-@pytest.mark.parametrize(
-    ("time", "after", "until", "verdict"),
-    [(15, -1, 0, "admitted"), (25, -1, 9, "leak"), (15, -2, -1, "leak"), (15, 0, 9, "leak")],
-)
-def test_a_relist_excuses_it_only_if_it_skipped_the_event(scene, time, after, until, verdict):
-    gone = scene.leak().gone
-    scene.evidence.relists["a"].append(Relist(time, gone + after, gone + until))
-    assert scene.verdict() == [verdict]
-
-
-def test_nothing_excuses_a_leak_after_an_ordinary_deletion(scene):
-    gone = scene.leak(deleting=True).gone
-    scene.evidence.relists["a"].append(Relist(15, gone - 1, gone))
-    scene.die(21)
-    assert scene.verdict() == ["leak"]
+def test_a_child_that_was_orphaned_is_the_workloads_to_delete(scene):
+    scene.write("parent")
+    scene.write("child", kind="ConfigMap", owner="parent")
+    scene.write("child", kind="ConfigMap")
+    assert scene.verdict() == []
+    scene.remove("child")
+    assert scene.verdict() == ["destroyed"]
+    scene.evidence.dropped.add("child")
+    assert scene.verdict() == []
 
 
 @pytest.mark.parametrize(("time", "verdict"), [(55.9, []), (56.1, ["no-lease"])])
