@@ -177,6 +177,18 @@ async def test_a_crd_that_has_gained_an_object_since_the_plan_is_left(scene, kub
     assert scene.is_intact(crate)
 
 
+async def test_no_step_waits_for_a_dependent_that_turns_out_to_stay(scene, kube):
+    parent, key = scene.add(config_map("parent")), scene.add(manifest("v1", "Secret", "key"))
+    pull = {"imagePullSecrets": [{"name": "key"}]}
+    child = scene.add(manifest("v1", "ServiceAccount", "child", owners=[parent], **pull))
+    plan = await make_plan(kube._api, list(map(finis.Object.from_dict, (parent, key))), Options())
+    assert [[obj.name for obj in wave] for wave in plan.waves] == [["parent"], ["key"]]
+    scene.patch(parent, finalizers=["orphan"])
+    assert await Teardown(kube._api, plan).run(90)
+    assert scene.now(key) is None
+    assert scene.now(child)
+
+
 async def test_a_stored_object_of_an_unserved_kind_is_not_called_gone(scene, kube):
     kind = install_crd(scene.plane, f"{unique('g')}.finis.test/v1", "Crate")
     scene.add(manifest(kind.api_version, "Crate", "stored"))

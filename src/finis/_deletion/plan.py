@@ -20,6 +20,7 @@ from finis._deletion.rules.cascade import cleanups
 from finis._deletion.rules.controllers import Controllers, controllers
 from finis._deletion.rules.options import Options
 from finis._deletion.rules.order import Order, order
+from finis._deletion.rules.precedence import Strength
 from finis._deletion.rules.reach import Reach
 from finis._deletion.survey import Survey
 from finis._graph.fields import dig, entries
@@ -167,16 +168,23 @@ def _of_stranded(stranded: Sequence[cost.Stranded], hooks: Sequence[cost.Impact]
 
 
 def _of_order(reach: Reach, found: Controllers, steps: Order) -> Iterator[str]:
-    unknown: dict[str, list[Object]] = {}
+    unknown: dict[tuple[str, str | None], list[Object]] = {}
+    after = steps.precedence.after
+    guessed = {uid for uid, edges in after.items() if Strength.GUESS in edges.values()}
     for (uid, finalizer), releaser in found.releasers.items():
-        if uid in reach.doomed and not releaser.workload:
-            unknown.setdefault(finalizer, []).append(reach.doomed[uid])
+        # A Lease shows a controller outside the cluster, which matters only if something waits.
+        if (
+            uid in reach.doomed
+            and not releaser.workload
+            and (uid in guessed or not releaser.leases)
+        ):
+            unknown.setdefault((finalizer, releaser.manager), []).append(reach.doomed[uid])
     why = "finis may not read all workloads and RBAC to see" if found.blind else "nothing shows"
-    for finalizer, objects in unknown.items():
-        yield (
-            f"{why} who releases {finalizer} on {some_of(objects, 1)}; any workload, Secret "
-            "or RBAC in the plan that could be its controller's waits for it"
-        )
+    for (finalizer, manager), objects in unknown.items():
+        who = f'which workload is "{manager}", and' if manager else "who"
+        waits = "; the workloads, Secrets and RBAC that could be its controller's wait for it"
+        waits *= any(obj.uid in guessed for obj in objects)
+        yield f"{why} {who} releases {finalizer} on {some_of(objects, 1)}{waits}"
     for members in steps.cycles:
         yield (
             f"a cycle was broken: {some_of(members, 4)} need each other or go together, "

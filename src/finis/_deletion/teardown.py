@@ -128,6 +128,7 @@ class Teardown:
                     lost.result()
                     raise self.pulse.error()
                 work.result()
+                self.pulse.lost = None
             finally:
                 work.cancel()
                 lost.cancel()
@@ -210,6 +211,9 @@ class Teardown:
                 await self._find_late_dependents()
             elif turns.any_ready:
                 await self._start([self._entries[uid] for uid in turns.take()])
+            elif turns.pending and self._is_over() and not self.failed:
+                # They wait for a dependent that is not going after all: it was orphaned in time.
+                turns.finish_all_but_steps()
             else:
                 return
 

@@ -61,6 +61,10 @@ class Turns:
         for junction in self._timed:
             self.finish(junction)
 
+    def finish_all_but_steps(self) -> None:
+        for node in self._after.keys() - self.pending - self._junctions:
+            self.finish(node)
+
     def inherit(self, uid: str, parent: str) -> None:
         """The steps that waited for `parent` now wait for this object too, which no plan held."""
         self._after[uid] = list(self._steps_after(parent))
