@@ -1,20 +1,18 @@
-"""`make bench`: finis beside its peers, on one control plane, and the README's chart of it."""
+"""`make bench`: finis beside its peers, the README's chart of that, and every other benchmark."""
 
 import asyncio
 import json
-import statistics
 import subprocess
 import sys
-from collections import defaultdict
 
 from bench import cache, lifecycle
 from bench.chart import draw
 from finis.testing import ControlPlane
 from tests.support import ROOT
 
-# A shared machine's speed drifts by a fifth within minutes, so the programs take turns.
-TURNS = 3
-LIVES = [(n, name) for n in (1000, 5000) for name in lifecycle.OPERATORS] + [(10_000, "finis")]
+LIVES = 5000
+# Each exits with 1 if it misses its target.
+OTHERS = "scaling record delete sweep stuck audit protect linear startup"
 
 
 def report(title, result):
@@ -22,35 +20,30 @@ def report(title, result):
     return result
 
 
-def median(runs):
-    return {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
+def chart(lives):
+    panels = {
+        f"{title}, {LIVES:,} lives": {name: life[figure] for name, life in lives.items()}
+        for title, figure in (("CPU seconds", "cpu_s"), ("Peak MiB", "peak_mib"))
+    }
+    (ROOT / "docs/performance.svg").write_text(draw(panels))
 
 
 def main():
-    runs = defaultdict(list)
     with ControlPlane(audit=True) as plane:
         lifecycle.prepare(plane)
 
-        def run(job, name, objects):
-            return report(
-                f"{job.__name__}, {objects}, {name}", asyncio.run(job(plane, name, objects))
-            )
+        def run(job, names, objects, realistic=False):
+            figures = asyncio.run(lifecycle.together(job, plane, names, objects, realistic))
+            return report(f"{job.__name__}, {objects}{', realistic' * realistic}", figures)
 
-        for objects, name in LIVES * TURNS:
-            runs[objects, name].append(run(lifecycle.life, name, objects))
-        for (objects, name), each in runs.items():
-            report(f"median life, {objects}, {name}", median(each))
-        run(lifecycle.rounds, "finis", 250)
-        races = {name: run(lifecycle.race, name, 1500) for name in lifecycle.OPERATORS}
+        chart(run(lifecycle.life, list(lifecycle.OPERATORS), LIVES))
+        run(lifecycle.life, list(lifecycle.OPERATORS), LIVES, realistic=True)
+        run(lifecycle.restart, ["finis", "kopf"], 10_000)
+        report("rounds", asyncio.run(lifecycle.rounds(plane, "finis", 250)))
+        for name in ("floor", "finis", "kopf"):
+            report(f"race, {name}", asyncio.run(lifecycle.race(plane, name, 1500)))
         report("cache of 10000, MiB", cache.measure(plane, 10_000))
-    lives = {name: median(runs[5000, name]) for name in lifecycle.OPERATORS}
-    panels = {
-        "CPU seconds, 5,000 lives": {name: life["cpu_s"] for name, life in lives.items()},
-        "Peak MiB, 5,000 lives": {name: life["peak_mib"] for name, life in lives.items()},
-        "Leaks, 1,500 racing deletes": {name: race["leaked"] for name, race in races.items()},
-    }
-    (ROOT / "docs/performance.svg").write_text(draw(panels))
-    commands = ([sys.executable, "-m", f"bench.{name}"] for name in ("delete", "sweep", "startup"))
+    commands = ([sys.executable, "-m", f"bench.{name}"] for name in OTHERS.split())
     return max(subprocess.run(command, cwd=ROOT).returncode for command in commands)
 
 

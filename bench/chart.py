@@ -1,6 +1,6 @@
 """Small bar charts side by side, as SVG."""
 
-WIDTH, ROW, BAR = 270, 26, 160
+WIDTH, ROW, BAR = 320, 26, 180
 
 
 def draw(panels):
@@ -19,7 +19,7 @@ def draw(panels):
             colour = "#0969da" if name == "finis" else "#afb8c1"
             parts += [
                 f'<text x="{left}" y="{top + 14}">{name}</text>',
-                f'<rect x="{left + 42}" y="{top}" width="{length}" height="18" fill="{colour}"/>',
-                f'<text x="{left + 48 + length}" y="{top + 14}">{value:.3g}</text>',
+                f'<rect x="{left + 66}" y="{top}" width="{length}" height="18" fill="{colour}"/>',
+                f'<text x="{left + 72 + length}" y="{top + 14}">{value:.3g}</text>',
             ]
     return "\n".join([*parts, "</svg>", ""])

@@ -28,7 +28,7 @@ TERMINAL = {"NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "LINES"}
 # are the fourth. Fixed lanes make the order of tests on each plane the same in every run.
 LANES = [
     {"deletion", "diagnosis", "kube", "client"},
-    {"controller", "metacontroller"},
+    {"controller", "metacontroller", "record"},
     {"loop", "run", "manifests", "topic", "release", "retire", "cli"},
 ]
 
