@@ -7,6 +7,7 @@ import pytest
 
 import finis
 from finis._manifests.build import build, program_of
+from finis._manifests.container import Container
 from finis._orphans import cleaning, orphans
 from finis._retire.records import Records
 from finis.kinds import Secret
@@ -40,9 +41,9 @@ async def clean_up(site, controller):
 async def test_under_its_manifests_a_successor_cleans_up_with_the_true_pin(
     site, disks, gate, control_plane
 ):
-    program = program_of([disks], ["run", "x.py"], with_crds=False)
+    program = program_of([disks], ["run", "x.py"], crds=False)
     options = {"image": "x", "new_namespace": False, "namespaced": True, "shards": None}
-    documents, _ = build(program, name="op", namespace=site.name, **options)
+    documents, _ = build(program, name="op", namespace=site.name, container=Container(), **options)
     rules = [rule for document in documents for rule in document.get("rules", ())]
     [grant] = [rule for rule in rules if "secrets" in rule["resources"]]
     assert grant["verbs"] == ["get", "update"]

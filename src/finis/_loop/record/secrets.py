@@ -20,11 +20,13 @@ from finis.names import RECORD_KEY, RECORD_LABEL
 SECRETS = Resource(Secret, "secrets", namespaced=True)
 # A Secret is filled to the first size before the next is begun. Above the second it takes no new
 # entry, so that those in it can still grow.
-_SMALL, _FULL = 32_000, 800_000
+_SMALL, _FULL = 8_000, 800_000
 # A write sends again all that the Secret held. Spacing the writes by those bytes makes their sum
 # grow with the time that a burst lasts, and not with the square of its size. An idle record has
 # half a second to spend, so a lone object never waits.
-_BYTES_A_SECOND, _LEAST_BYTES, _CREDIT_SECONDS = 200_000, 16_000, 0.5
+_BYTES_A_SECOND, _LEAST_BYTES, _CREDIT_SECONDS = 50_000, 4_000, 0.5
+# Or one large object would hold up all others.
+_LONGEST_PAUSE = 2
 _REFUSED_SECONDS = 10
 _ATTEMPTS = 10
 
@@ -213,7 +215,7 @@ class Record:
             self._homes |= dict.fromkeys(changes, page)
             page.current = False
             now = time.monotonic()
-            cost = max(page.size, _LEAST_BYTES) / _BYTES_A_SECOND
+            cost = min(max(page.size, _LEAST_BYTES) / _BYTES_A_SECOND, _LONGEST_PAUSE)
             self._free_at = max(self._free_at, now - _CREDIT_SECONDS) + cost
             page.metadata = await self._request(page, packed if entries else None)
             page.entries, page.size, page.current = entries, len(packed), True
