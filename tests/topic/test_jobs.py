@@ -114,7 +114,7 @@ def test_a_slow_create_job_cannot_run_after_the_delete_job(site, kubelet, google
         for cascade in cascades:
             site.shows(cascade.lower(), "finis.dev/topic", "False", "Waiting")
         # An orphaned Job, and a Pod whose Job is gone, are no children of the Topic.
-        site.shows("orphan", "finis.dev/topic", "False", saying="could still create the topic")
+        site.shows("orphan", "finis.dev/topic", "False", saying="since it was orphaned")
         site.delete(pods[0]["metadata"]["ownerReferences"][0]["name"], "jobs")
         site.shows("background", "finis.dev/topic", "False", saying="Pod ")
         for pod in pods:
