@@ -45,7 +45,8 @@ async def serving(handler):
 
 
 async def cost(plane, arguments, is_done):
-    with start_finis(*arguments, kubeconfig=plane.kubeconfig) as process:
+    env = {"no_proxy": "127.0.0.1"}
+    with start_finis(*arguments, kubeconfig=plane.kubeconfig, env=env) as process:
         await asyncio.to_thread(process.wait_for, "started")
         before = cpu_seconds(process)
         async with asyncio.timeout(3600):

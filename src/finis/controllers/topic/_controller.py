@@ -104,6 +104,8 @@ class _Topics:
         if secret and _deletes(topic):
             # Deleting the namespace would take the key before cleanup could use it.
             ctx.hold(Secret, secret.name)
+            # The hold is a new version of it, which would make a Job that has just begun outdated.
+            secret = self._secret(topic, ctx, metadata_only=self._in_jobs)
         access = None if self._in_jobs else self._access(topic, secret)
 
         # Stored before the topic can exist, so that cleanup knows of it whenever we are killed.
