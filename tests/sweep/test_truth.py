@@ -9,6 +9,7 @@ import pytest
 import finis
 from finis.cli.root import run
 from finis.controllers.sweep import Sweep, carry_out, plan, restore
+from finis.controllers.sweep._outcome import Unconfirmed, writing
 from finis.kinds import ConfigMap
 from tests.diagnosis.scene import Scene as Cluster
 from tests.diagnosis.scene import stamp
@@ -116,6 +117,17 @@ def test_a_write_without_a_reply_is_unknown_and_the_journal_is_named(scene, prox
     assert scene.held("a") == []
     assert "1 got no answer, and may have changed" in done.stdout
     assert f"To undo: finis restore {journal}" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("message", "unknown"),
+    [("etcdserver: request timed out", True), ('failed calling webhook "a.test": EOF', False)],
+)
+def test_a_500_is_a_refusal_only_if_it_comes_from_a_webhook(message, unknown):
+    obj = finis.Object.from_dict({"metadata": {"name": "a"}}, ConfigMap)
+    with pytest.raises(finis.Error) as raised, writing(obj):
+        raise finis.ApiError("patch it", code=500, message=message)
+    assert isinstance(raised.value, Unconfirmed) == unknown
 
 
 async def test_a_journal_from_another_cluster_is_called_that(scene, kube, journal):

@@ -40,8 +40,8 @@ def writing(obj: finis.Object) -> Iterator[None]:
     try:
         yield
     except (finis.Unreachable, finis.ApiError) as error:
-        # A 500 is a definite no, as from a dead webhook. Others come from time-outs and proxies.
-        if isinstance(error, finis.ApiError) and error.code <= 500:
+        # A webhook fails before the write. Any other 5xx may be etcd's or a proxy's time-out.
+        if isinstance(error, finis.ApiError) and (error.code < 500 or "webhook" in error.message):
             raise
         raise Unconfirmed(f"{obj} may have changed: {error}") from error
 
