@@ -503,3 +503,32 @@ async def test_the_examples_in_the_docs_run(kube, scene):
     await scope["example"](kube)
     assert await kube.protections() == []
     assert await kube.get(kinds.PersistentVolumeClaim, "data")
+
+
+async def test_a_snapshot_and_its_content_cover_each_other(kube, scene):
+    version = "snapshot.storage.k8s.io/v1"
+    install_crd(scene.plane, version, "VolumeSnapshot", status=False)
+    install_crd(scene.plane, version, "VolumeSnapshotContent", namespaced=False)
+
+    def pair(name):
+        bound = {"boundVolumeSnapshotContentName": f"{scene.namespace}-{name}"}
+        snapshot = scene.make("VolumeSnapshot", name, apiVersion=version, status=bound)
+        user = {"namespace": scene.namespace, "name": name, "uid": snapshot.uid}
+        spec = {"deletionPolicy": "Delete", "volumeSnapshotRef": user}
+        content = scene.make(
+            "VolumeSnapshotContent", *bound.values(), apiVersion=version, spec=spec
+        )
+        return snapshot, content
+
+    (snapshot, its_content), (its_snapshot, content) = pair("a"), pair("b")
+    await protect(kube, snapshot, content)
+    assert f"take along {snapshot}" in scene.refusal(its_content)
+    assert f"take along {content}" in scene.refusal(its_snapshot)
+
+
+async def test_a_namespace_does_not_seem_to_limit_a_cluster_scoped_type(kube, scene):
+    bank = scene.make("Bank")
+    await protect(kube, bank)
+    done = scene.finis("unprotect", "banks", "--all", "-n", scene.namespace, code=2)
+    assert "-n would not limit" in done.stderr
+    assert bank.ref in [entry.object for entry in await kube.protections(all_namespaces=True)]

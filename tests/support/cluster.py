@@ -73,6 +73,8 @@ def install_crd(
             "versions": [served],
         },
     }
+    if group.endswith(".k8s.io"):
+        crd["metadata"]["annotations"] = {"api-approved.kubernetes.io": "unapproved, for a test"}
     plane.request(
         "PATCH",
         f"{path_of(plane, crd)}?fieldManager=tests&force=true",

@@ -104,7 +104,7 @@ def test_scope_with_custom_and_cluster_scoped_kinds(scene, cli, control_plane):
     scene.add("here", mine)
     sweep = ("sweep", "--finalizer", mine, "--yes")
 
-    assert "in no namespace" in cli(*sweep, "regions", "-n", scene.namespace, code=2).stderr
+    assert "would not limit" in cli(*sweep, "regions", "-n", scene.namespace, code=2).stderr
     done = cli(*sweep, f"regions.sweep.example.com/{Path(paths[0]).name}", "cm/here")
     assert "there is no ConfigMap here in namespace default" in done.stderr
     assert [finalizers_at(control_plane, path) for path in paths] == [[], [mine]]

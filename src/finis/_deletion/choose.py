@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from finis._base.errors import InputError, Refused
+from finis._base.errors import InputError
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._base.resource import Resource
@@ -49,16 +49,12 @@ async def choose(api: Api, choice: Choice, default_namespace: str) -> Chosen:
     chosen = Chosen()
     marks = await _from_manifests(api, choice, default_namespace, chosen)
     typed = []
-    for resource, name in await resolve_targets(api, choice.targets, writing=True):
+    resolved = await resolve_targets(api, choice.targets, writing=True, within=choice.namespace)
+    for resource, name in resolved:
         _check_deletable(resource)
         if name:
             typed.append(_ref(resource, default_namespace, name))
             continue
-        if choice.namespace and not resource.namespaced:
-            raise Refused(
-                f"{resource.name} are cluster-scoped, so -n {choice.namespace} would not limit "
-                "them; name each one, or delete them in a command without -n"
-            )
         chosen.objects += await api.list(
             resource,
             None if choice.all_namespaces else default_namespace,

@@ -75,6 +75,13 @@ _WEBHOOKS = {
         "clientConfig": _keys("url service"),
     }
 }
+_SNAPSHOT = {
+    "spec": _keys("deletionPolicy volumeSnapshotRef volumeGroupSnapshotRef"),
+    "status": {
+        **_STATUS,
+        **_keys("boundVolumeSnapshotContentName boundVolumeGroupSnapshotContentName"),
+    },
+}
 _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
     ("", "Event"): {
         **_keys("type reason message source reportingComponent"),
@@ -136,6 +143,10 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
         "status": _keys("disruptionsAllowed currentHealthy desiredHealthy"),
     },
     ("resource.k8s.io", "ResourceClaim"): {"status": {**_STATUS, "reservedFor": None}},
+    ("snapshot.storage.k8s.io", "VolumeSnapshot"): _SNAPSHOT,
+    ("snapshot.storage.k8s.io", "VolumeSnapshotContent"): _SNAPSHOT,
+    ("groupsnapshot.storage.k8s.io", "VolumeGroupSnapshot"): _SNAPSHOT,
+    ("groupsnapshot.storage.k8s.io", "VolumeGroupSnapshotContent"): _SNAPSHOT,
 }
 
 

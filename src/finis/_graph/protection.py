@@ -21,7 +21,8 @@ from finis._base.groups import is_custom
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._base.resource import Unseen
-from finis._graph.fields import dig, is_a
+from finis._graph import storage
+from finis._graph.fields import is_a
 from finis._graph.inquiry import Get, Inquiry, Listing, each
 
 POLICY = Kind("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicy")
@@ -109,7 +110,7 @@ class Protections:
             return self._guarding.get(key(obj), [])
         if obj.deleting:
             return []
-        claim = _claim_of(obj)
+        claim = _claim_of(obj) if is_a(obj, kinds.PersistentVolume) else None
         return self.against(obj.ref) or (self.against(claim) if claim else [])
 
 
@@ -177,12 +178,11 @@ def direct_takers(inquiry: Inquiry, obj: Object) -> list[Taker]:
     if is_custom(obj.kind):
         name = evidence.versions(obj.kind)[0].name
         wanted.append((Get(kinds.CustomResourceDefinition, None, name), None, "CRD"))
-    if is_a(obj, kinds.PersistentVolumeClaim) and (volume := dig(obj, "spec", "volumeName")):
-        wanted.append((Get(kinds.PersistentVolume, None, volume), None, "volume"))
+    if storage.is_claim(obj) and (volume := storage.volume_of(obj)):
+        wanted.append((_get(volume), None, "volume"))
     # The provisioner destroys the storage first, and only then asks to delete the volume.
-    if (claim := _claim_of(obj)) and dig(obj, "spec", "persistentVolumeReclaimPolicy") != "Retain":
-        question = Get(kinds.PersistentVolumeClaim, claim.namespace, claim.name)
-        wanted.append((question, claim.uid, "claim"))
+    if (claim := _claim_of(obj)) and storage.policy(obj) != "Retain":
+        wanted.append((_get(claim), claim.uid, "claim"))
     inquiry.need(*(question for question, _, _ in wanted))
     return [
         Taker(found, role)
@@ -191,13 +191,12 @@ def direct_takers(inquiry: Inquiry, obj: Object) -> list[Taker]:
     ]
 
 
+def _get(ref: Ref) -> Get:
+    return Get(Kind(ref.api_version, ref.kind), ref.namespace, ref.name)
+
+
 def _claim_of(obj: Object) -> Ref | None:
-    """The claim that a PersistentVolume is bound to or reserved for."""
-    if not is_a(obj, kinds.PersistentVolume) or obj.status.get("phase") in ("Released", "Failed"):
+    """The claim of a volume, or the snapshot of a content, unless that has released it."""
+    if not storage.is_volume(obj) or obj.status.get("phase") in ("Released", "Failed"):
         return None
-    claim = dig(obj, "spec", "claimRef") or {}
-    if not claim.get("name"):
-        return None
-    return Ref(
-        "v1", "PersistentVolumeClaim", claim.get("namespace"), claim["name"], claim.get("uid")
-    )
+    return storage.claim_of(obj)

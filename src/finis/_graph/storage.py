@@ -42,11 +42,22 @@ def volume_of(claim: Object) -> Ref | None:
     return Ref(claim.kind.api_version, kind, None, name) if name and isinstance(name, str) else None
 
 
+def claim_of(volume: Object) -> Ref | None:
+    """The claim that a whole volume is bound to or, without a UID, reserved for."""
+    group, kind = volume.kind.group, volume.kind.kind
+    bound = dig(volume, "spec", _VOLUMES[group, kind][0])
+    if not dig(bound, "name"):
+        return None
+    claim = next(key[1] for key, (binds, *_) in _CLAIMS.items() if binds == kind)
+    uid = bound.get("uid") or None
+    return Ref(volume.kind.api_version, claim, bound.get("namespace"), bound["name"], uid)
+
+
 def is_bound(volume: Object, claim: Object) -> bool:
-    bound = dig(volume, "spec", _VOLUMES[volume.kind.group, volume.kind.kind][0])
-    if uid := dig(bound, "uid"):
-        return bool(uid == claim.uid)
-    return (dig(bound, "namespace"), dig(bound, "name")) == (claim.namespace, claim.name)
+    bound = claim_of(volume)
+    if bound and bound.uid:
+        return bound.uid == claim.uid
+    return bound is not None and (bound.namespace, bound.name) == (claim.namespace, claim.name)
 
 
 def policy(volume: Object) -> str | None:

@@ -16,12 +16,19 @@ from finis._protect.listing import listed
 
 
 async def from_arguments(
-    api: Api, targets: Sequence[Target], namespace: str, *, selector: str, everywhere: bool
+    api: Api,
+    targets: Sequence[Target],
+    namespace: str,
+    *,
+    selector: str,
+    everywhere: bool,
+    within: str | None,
 ) -> list[Ref]:
+    """`within` is the namespace if `-n` gave it."""
     refs = []
     for target in targets:
         try:
-            resolved = await resolve_targets(api, [target], writing=True)
+            resolved = await resolve_targets(api, [target], writing=True, within=within)
         except NotServed:
             # A protection can outlive its kind, and the command that it names must still lift it.
             stale = [

@@ -142,13 +142,8 @@ async def _plan(
     from finis.controllers.sweep import plan
 
     whole, objects, absent = [], [], []
-    for resource, name in await resolve_targets(kube._api, targets, writing=True):
+    for resource, name in await resolve_targets(kube._api, targets, writing=True, within=namespace):
         if name is None:
-            if namespace and not resource.namespaced:
-                raise click.UsageError(
-                    f"{resource.name} are in no namespace, so -n would not limit the sweep: "
-                    "drop it, or name the objects as TYPE/NAME"
-                )
             whole.append(resource)
         elif everywhere and resource.namespaced:
             raise click.UsageError(f"{resource.name}/{name} is in one namespace: use -n, not -A")

@@ -55,7 +55,12 @@ def command(
 
     async def work(kube: Client) -> ProtectionChange:
         refs = await from_arguments(
-            kube._api, targets, kube.namespace, selector=selector, everywhere=all_namespaces
+            kube._api,
+            targets,
+            kube.namespace,
+            selector=selector,
+            everywhere=all_namespaces,
+            within=connection.namespace,
         )
         return await kube.unprotect(*refs, dry_run=dry_run)
 
