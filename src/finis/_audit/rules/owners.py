@@ -76,6 +76,10 @@ def _fault(
         why = f"the {kind} of that name has another UID, as after a restore from a backup"
         return _Fault(_MISREAD, why, "Put the owner's present UID in the reference.")
     if (actual.kind, actual.name) != (kind, owner.name):
+        # One object can be served as two kinds, as a Namespace is also OpenShift's Project.
+        twin = inquiry.ask(Get(resource.kind, place, owner.name)).one
+        if twin and twin.uid == owner.uid:
+            return None
         why = f"the UID in the reference to a {kind} is that of another object"
         return _Fault(_MISREAD, why, "Make the reference's kind, name and UID those of one object.")
     if actual.namespace != place:
