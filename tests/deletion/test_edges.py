@@ -59,6 +59,19 @@ def test_a_reference_that_names_no_kind_may_mean_a_secret_or_the_products_own():
     ]
 
 
+@pytest.mark.parametrize(
+    ("source", "spec", "target"),
+    [
+        (ARGO, {"project": "a"}, Kind(ARGO.api_version, "AppProject")),
+        (Kind("pg.test/v1", "Database"), {"cluster": {"name": "a"}}, Kind("pg.test/v1", "Cluster")),
+        (Kind("db.test/v1", "Backup"), {"sqlCluster": "a"}, Kind("db.test/v1", "XtraCluster")),
+    ],
+)
+def test_a_bare_project_or_cluster_is_a_reference(source, spec, target):
+    (ref,) = references(make(source, spec=spec))
+    assert [kind for kind in (target, *KNOWN) if ref.fit(kind, source)] == [target]
+
+
 def test_inventories_in_both_forms():
     status = {
         "inventory": {"entries": [{"id": "_a__b_rbac.authorization.k8s.io_ClusterRole"}, {}]},

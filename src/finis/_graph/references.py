@@ -21,6 +21,8 @@ _ALIASES = {"claim": "PersistentVolumeClaim", "pvc": "PersistentVolumeClaim"}
 _ALIASES |= {"volume": "PersistentVolume", "pv": "PersistentVolume"}
 # A bare text is taken for a name only under these, as in `existingSecret: login`.
 _BARE = ("secret", "secrets", "configmap", "serviceaccount", "storageclass", "claim")
+# And under these, as in `project: shop`. With `Ref` after them they say less of the kind.
+_NAMING = (*_BARE, "cluster", "project")
 # These point from what is used back at its user.
 _BACKWARDS = {("PersistentVolume", "claimRef"), ("VolumeSnapshotContent", "volumeSnapshotRef")}
 # Free text and others' schemas, in which a `name` means nothing here.
@@ -88,7 +90,7 @@ def _from_mapping(obj: Object, key: str, value: dict[str, Any]) -> Reference | N
     if key == "dependsOn":
         stem = obj.kind.kind
     # The items of other lists, such as containers, ports and volumes, define their names.
-    elif not (kind or loose or stem.lower().endswith((*_BARE, "service", "class"))):
+    elif not (kind or loose or stem.lower().endswith((*_NAMING, "service", "class"))):
         return None
     if not name:
         return None
@@ -113,7 +115,7 @@ def _read_key(key: str) -> tuple[str, bool, bool]:
     """A field's stem, whether it is a `…Ref`, and whether a text in it is a name."""
     suffix = _SUFFIX.search(key)
     if not suffix:
-        return key, False, key.lower().endswith(_BARE)
+        return key, False, key.lower().endswith(_NAMING)
     return key[: suffix.start()], "ref" in suffix[0].lower(), suffix[2] != "Selector"
 
 
