@@ -93,6 +93,35 @@ async def test_an_object_that_is_deleting_gets_no_second_delete(scene, watched, 
     assert proxy.count(verb="delete") == 0
 
 
+async def test_a_second_delete_can_still_save_the_dependents(scene, kube):
+    parent = scene.add(config_map("a", held=True))
+    child = scene.add(config_map("child", owners=[parent]))
+    scene.remove(parent)
+    async with deleting(kube, ConfigMap, "a", cascade="orphan"):
+        await until(lambda: "ownerReferences" not in scene.now(child)["metadata"])
+        scene.release(parent)
+    assert scene.is_intact(child)
+
+
+async def test_a_second_delete_can_stop_waiting_for_the_dependents(scene, kube):
+    parent = scene.add(config_map("a"))
+    child = scene.add(config_map("child", owners=[parent], held=True))
+    scene.remove(parent, propagationPolicy="Foreground")
+    await until(lambda: scene.is_deleting(child))
+    await kube.delete_and_wait(ConfigMap, "a", cascade="background", timeout=90)
+    assert scene.now(parent) is None
+    scene.release(child)
+
+
+@pytest.mark.parametrize(
+    ("finalizer", "cascade"), [("foregroundDeletion", "auto"), ("orphan", "background")]
+)
+async def test_an_object_made_with_the_collectors_finalizer_goes(scene, kube, finalizer, cascade):
+    made = scene.add(config_map("a", metadata={"finalizers": [finalizer]}))
+    await kube.delete_and_wait(ConfigMap, "a", cascade=cascade)
+    assert scene.now(made) is None
+
+
 async def test_a_namesake_is_neither_deleted_nor_waited_for(scene, watched, proxy):
     old = scene.add(config_map("a", held=True))
     stale = await watched.get(ConfigMap, "a")

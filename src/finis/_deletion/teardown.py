@@ -15,7 +15,7 @@ from finis._deletion.dependents import Finder
 from finis._deletion.fallout import Fallout
 from finis._deletion.outage import Pulse
 from finis._deletion.plan import Plan
-from finis._deletion.rules.cascade import cleanups, propagation
+from finis._deletion.rules.cascade import cleanups, is_due, propagation
 from finis._deletion.rules.turns import Turns
 from finis._deletion.tracking import Tracked, Tracker, reread
 from finis._graph.graph import CONTAINERS, CRDS, NAMESPACES
@@ -312,15 +312,16 @@ class Teardown:
         api, options = self._api, self.plan.options
         named = obj.uid in self._named
         grace_period = options.grace_period if named else None
+        cascade = options.cascade if named else "auto"
 
         async def attempt(current: Object) -> Object | None:
-            # A second DELETE would override the propagation policy that the first one chose.
-            if (current.deleting and grace_period is None) or await self._is_spared(current):
+            due = is_due(current, cascade) or grace_period is not None
+            if not due or await self._is_spared(current):
                 return current
             if current in CRDS and not self.consent:
                 await self._require_no_newcomers(current)
             # Decided on each attempt: what a conflict reveals may be a new finalizer.
-            policy = propagation(current, options.cascade if named else "auto")
+            policy = propagation(current, cascade)
             resource = await api.resource(current.kind)
             return await api.delete(
                 resource, current, propagation=policy, grace_period=grace_period

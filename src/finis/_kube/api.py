@@ -26,7 +26,13 @@ from finis._base.objects import Object, describe, is_removed
 from finis._base.resource import Resource, url_path
 from finis._kube.discovery import Discovery
 from finis._kube.transport import JSON, Transport
-from finis._kube.writes import Observer, deleted_as, expected_version, may_have_landed
+from finis._kube.writes import (
+    Observer,
+    deleted_as,
+    expected_version,
+    may_have_landed,
+    preconditions,
+)
 from finis._kube.writes import Patch as Patch
 
 METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
@@ -264,9 +270,7 @@ class Api:
         """
         options: dict[str, Any] = {
             "propagationPolicy": propagation,
-            # With the UID alone, a DELETE can overtake a finalizer that was just confirmed
-            # (kubernetes/kubernetes#77988).
-            "preconditions": {"uid": obj.uid, "resourceVersion": obj.resource_version},
+            "preconditions": preconditions(obj, propagation),
         }
         if grace_period is not None:
             options["gracePeriodSeconds"] = grace_period

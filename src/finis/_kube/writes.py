@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from finis._base.builtin import FOREGROUND, ORPHAN
 from finis._base.errors import ApiError, Conflict, NotFound
 from finis._base.objects import Object, is_removed
 from finis._base.resource import Resource
@@ -69,6 +70,18 @@ def deleted_as(obj: Object, body: bytes) -> Object | None:
         return state if state.deleting and not is_removed(state) else None
     # The API server's own storage names the UID that it removed.
     return None if reply.details and reply.details.uid == obj.uid else obj
+
+
+def preconditions(obj: Object, propagation: str) -> dict[str, str]:
+    """What makes a DELETE apply to this state of the object alone.
+
+    With only the UID, it can overtake a finalizer that was just confirmed
+    (kubernetes/kubernetes#77988).
+    """
+    # Where the DELETE itself takes off the last finalizer, the server refuses any resourceVersion.
+    if propagation == "Background" and obj.finalizers and {*obj.finalizers} <= {FOREGROUND, ORPHAN}:
+        return {"uid": obj.uid}
+    return {"uid": obj.uid, "resourceVersion": obj.resource_version}
 
 
 def may_have_landed(error: BaseException) -> bool:

@@ -10,9 +10,20 @@ from finis._base.objects import Object
 Cascade: TypeAlias = Literal["auto", "foreground", "background", "orphan"]
 
 
+def is_due(obj: Object, cascade: Cascade) -> bool:
+    """Whether it needs a DELETE. A second overrides the first one's choice about dependents.
+
+    So one is sent only on request, and only where it takes no more of them, and none sooner.
+    """
+    if not obj.deleting:
+        return True
+    lighter = cascade == "orphan" or (cascade == "background" and FOREGROUND in obj.finalizers)
+    return lighter and ORPHAN not in obj.finalizers
+
+
 def propagation(obj: Object, cascade: Cascade) -> str:
     """The propagation policy of the DELETE, or for one already sent, what it appears to be."""
-    if not obj.deleting and cascade != "auto":
+    if cascade != "auto" and is_due(obj, cascade):
         return cascade.capitalize()
     # Any other policy would strip this finalizer, and take the dependents that it protects.
     if ORPHAN in obj.finalizers:
