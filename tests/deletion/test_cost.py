@@ -227,3 +227,32 @@ async def test_a_stuck_dependent_that_does_not_block_is_named_and_its_owner_goes
     assert "key" in [diagnosis.object.name for diagnosis in stuck.value.diagnoses]
     assert scene.now(owner) is None
     scene.release(child)
+
+
+async def test_an_object_whose_kind_has_changed_group_is_not_called_gone(scene, kube):
+    web = scene.add(deployment("web"))
+    with pytest.raises(finis.Error, match="write its apiVersion as apps/v1"):
+        await kube.delete_and_wait(finis.Kind("extensions/v1beta1", "Deployment"), "web")
+    assert scene.is_intact(web)
+    await kube.delete_and_wait(finis.Kind("extensions/v1beta1", "PodSecurityPolicy"), "web")
+
+
+async def test_an_effect_that_cannot_be_ruled_out_is_refused(scene):
+    claim, _ = bound_claim(scene)
+    rights = rule("get delete", "namespaces")
+    async with finis.connect(user_with_role(scene.plane, None, rights)) as narrow:
+        plan = await narrow.plan_delete(await narrow.get(Namespace, scene.namespace))
+        assert sorted(entry.effect for entry in plan.impact) == ["address", "data"]
+        assert not plan.needs_consent
+        with pytest.raises(finis.Refused, match="cannot list"):
+            await narrow.delete_and_wait(Namespace, scene.namespace, refuse=["data"])
+    assert scene.is_intact(claim)
+
+
+async def test_a_release_in_another_cluster_needs_consent(scene, kube):
+    kind = install_crd(scene.plane, f"{unique('g')}.finis.test/v1", "HelmRelease")
+    spec = {"kubeConfig": {"secretRef": {"name": "production"}}}
+    release = scene.add(manifest(kind.api_version, kind.kind, "shop", held=True, spec=spec))
+    with pytest.raises(finis.Refused, match="release shop, in another cluster"):
+        await kube.delete_and_wait(kind, "shop")
+    scene.release(release)

@@ -16,9 +16,14 @@ class Unverifiable(Error):
 
 async def require_gone(api: Api, kind: Kind) -> None:
     """Raise unless its CRD has gone. One with every version switched off keeps its objects."""
-    if not is_custom(kind):
-        return
     head = f"cannot tell whether any {kind.kind} exists: the cluster serves {kind} in no version"
+    # A CRD's group has a dot. Kubernetes' own kinds keep their objects when they change group.
+    if not (is_custom(kind) and "." in kind.group):
+        resources, _ = await api.discovery.resources()
+        for other in (resource.kind for resource in resources):
+            if other.kind == kind.kind and not is_custom(other):
+                raise Unverifiable(f"{head}; write its apiVersion as {other.api_version}")
+        return
     resource = await api.resource(kinds.CustomResourceDefinition)
     try:
         for listed in await api.list(resource, None, metadata_only=True):

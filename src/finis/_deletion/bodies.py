@@ -77,8 +77,9 @@ class Reader:
 
         # CRDs are large, and there is at most one for each kind.
         if len(places) > _FEW_OBJECTS and resource.kind.kind != "CustomResourceDefinition":
-            # A user may have the right to get without the right to list.
-            with suppress(ApiError, NotServed):
+            # A user may have the right to get without the right to list. And an inventory may
+            # give a namespace that is no path segment.
+            with suppress(ApiError, NotServed, ValueError):
                 for namespace in [None] if is_wide(namespaces) else namespaces:
                     await self._list(resource, namespace, slight, is_wanted)
                 return

@@ -61,6 +61,8 @@ class Finder:
     def __init__(self, api: Api, stack: AsyncExitStack) -> None:
         self._api, self._stack = api, stack
         self.unseen: set[Unseen] = set()
+        #: For each emptied namespace, the kinds that could not be listed in it.
+        self.unlisted: dict[str, list[Unseen]] = {}
 
     async def scan(self, scope: Scope) -> tuple[list[Object], list[Unseen]]:
         make = partial(Batched, partial(_scan, self._api, scope))
@@ -77,12 +79,14 @@ class Finder:
         if is_wide(namespaces):
             found, unseen = await self.scan(Scope(None, emptied))
             self.unseen.update(unseen)
+            self.unlisted |= dict.fromkeys(emptied, unseen)
             # What a user may not list everywhere, they may still list in their own namespaces.
             if not any("forbidden" in entry.reason for entry in unseen):
                 return found
         for place in places:
             more, unseen = await self.scan(Scope(place, emptied & {place}))
             found = found + more
+            self.unlisted |= dict.fromkeys(emptied & {place}, unseen)
             self.unseen.update(unseen)
         return found
 

@@ -17,12 +17,12 @@ from finis._base.resource import Resource, Unseen
 from finis._deletion.bodies import Reader
 from finis._deletion.dependents import Finder, Scope, former_owners, is_wide
 from finis._deletion.rules.cascade import Cascade, cleanups
-from finis._deletion.rules.cost import Unread
+from finis._deletion.rules.cost import Effect, Unread
 from finis._deletion.rules.reach import Reach
 from finis._graph import storage
 from finis._graph.fields import condition
 from finis._graph.graph import CRDS, HOOKS, NAMESPACES, SERVICES, WORKLOADS, Graph, slim
-from finis._graph.inventory import INSTANCE, label_of
+from finis._graph.inventory import HELM, INSTANCE, label_of
 from finis._graph.needs import HOOK_KINDS
 from finis._kube.api import Api
 from finis._kube.concurrency import each
@@ -32,6 +32,11 @@ from finis._kube.scan import scan
 _HOPS = 3
 # An owner in these groups stands for its ReplicaSets and Pods.
 _RUNNERS = ("apps/v1", "batch/v1")
+# What a namespace may cost if these cannot be listed. `--refuse` must not pass for want of a look.
+_IF_UNLISTED: dict[str, tuple[Effect, str]] = {
+    "persistentvolumeclaims": ("data", "data may be destroyed: finis cannot list its claims"),
+    "services": ("address", "an address may be given up: finis cannot list its Services"),
+}
 
 
 class Survey:
@@ -191,6 +196,16 @@ class Survey:
         def is_denied(ref: Ref) -> bool:
             return (ref.api_version.rpartition("/")[0], ref.kind, ref.namespace, ref.name) in denied
 
+        for obj in doomed:
+            for entry in self._finder.unlisted.get(obj.name, ()) if obj in NAMESPACES else ():
+                if entry.resource in _IF_UNLISTED:
+                    yield Unread(obj.ref, obj.uid, *_IF_UNLISTED[entry.resource])
+            applied = self.graph.inventories.get(obj.uid)
+            # A release need have no inventory, and its labels are out of sight.
+            if applied and applied.remote and applied.prunes and not applied.items:
+                for name in (tag.name for tag in applied.tags if tag.tool == HELM):
+                    detail = f"its cleanup uninstalls the Helm release {name}, in another cluster"
+                    yield Unread(obj.ref, obj.uid, "outside", detail)
         for claim, ref in self._volumes(doomed):
             if is_denied(ref):
                 detail = "its data may be destroyed: finis may not read its policy"

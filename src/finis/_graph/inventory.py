@@ -16,7 +16,7 @@ from finis._base.objects import Object
 from finis._graph.fields import dig, entries
 
 _ARGO = "argoproj.io"
-_HELM = "helm.sh"
+HELM = "helm.sh"
 INSTANCE = "app.kubernetes.io/instance"
 _HELM_POLICY = "helm.sh/resource-policy"
 _ARGO_OPTIONS = "argocd.argoproj.io/sync-options"
@@ -85,7 +85,7 @@ def tags(obj: Object) -> list[Tag]:
             if key.endswith("/name") and (tool := key[:-5]) != "app.kubernetes.io":
                 found.append(Tag(tool, source.get(f"{tool}/namespace", ""), name))
     if release := annotations.get("meta.helm.sh/release-name"):
-        found.append(Tag(_HELM, annotations.get("meta.helm.sh/release-namespace", ""), release))
+        found.append(Tag(HELM, annotations.get("meta.helm.sh/release-namespace", ""), release))
     application, _, rest = annotations.get("argocd.argoproj.io/tracking-id", "").partition(":")
     # Argo CD ignores an ID that was copied from another object.
     if not rest.endswith(f"/{obj.name}"):
@@ -103,7 +103,7 @@ def label_of(tag: Tag) -> str | None:
         return names.OWNER_LABEL
     if tag.tool == INSTANCE:
         return INSTANCE
-    return None if tag.tool in (_ARGO, _HELM) else f"{tag.tool}/name"
+    return None if tag.tool in (_ARGO, HELM) else f"{tag.tool}/name"
 
 
 def inventory(obj: Object) -> Inventory | None:
@@ -185,7 +185,7 @@ def _release(obj: Object, body: dict[str, Any]) -> Tag:
     # Flux puts the target namespace before a release name that it chooses itself.
     default = f"{target}-{obj.name}" if target and obj.kind.kind == "HelmRelease" else obj.name
     name = latest.get("name") or dig(body, "spec", "releaseName") or default
-    return Tag(_HELM, str(latest.get("namespace") or target or obj.namespace), str(name))
+    return Tag(HELM, str(latest.get("namespace") or target or obj.namespace), str(name))
 
 
 def _is_application(obj: Object) -> bool:

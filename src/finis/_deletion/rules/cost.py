@@ -93,7 +93,7 @@ def impact(reach: Reach, kept: Mapping[str, tuple[Object, str]]) -> Iterator[Imp
 
 
 def unread_impact(reach: Reach, unread: Unread) -> Impact:
-    consent = unread.effect != "data" and not reach.is_under_way(unread.by)
+    consent = unread.effect in ("cascade", "outside") and not reach.is_under_way(unread.by)
     via = reach.doomed[unread.by].ref
     return Impact(unread.object, unread.effect, via, unread.detail, consent)
 
