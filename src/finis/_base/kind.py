@@ -75,6 +75,7 @@ class Kind(Generic[Spec]):
 
     @property
     def version(self) -> str:
+        """The API version without its group, such as `v1`."""
         return self.api_version.rpartition("/")[2]
 
     def __str__(self) -> str:

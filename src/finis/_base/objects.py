@@ -25,6 +25,7 @@ class Ref(NamedTuple):
     uid: str | None = None
 
     def to_json(self) -> dict[str, str | None]:
+        """The REF of the commands' JSON."""
         return dict(zip(("apiVersion", "kind", "namespace", "name", "uid"), self, strict=True))
 
     def __str__(self) -> str:
@@ -83,6 +84,7 @@ class Object(Generic[Spec]):
 
     @classmethod
     def from_dict(cls, manifest: Mapping[str, Any], kind: Kind[Spec] | None = None) -> Object[Spec]:
+        """An object with these fields. Raises `InputError` if no kind is given or named."""
         return cls(kind or kind_of(manifest), msgspec.json.encode(manifest))
 
     def to_dict(self) -> dict[str, Any]:
@@ -91,10 +93,12 @@ class Object(Generic[Spec]):
 
     @property
     def kind(self) -> Kind[Spec]:
+        """Its API version and kind."""
         return self._kind
 
     @property
     def name(self) -> str:
+        """`metadata.name`."""
         return self._meta.name
 
     @property
@@ -104,18 +108,22 @@ class Object(Generic[Spec]):
 
     @property
     def uid(self) -> str:
+        """`metadata.uid`, which tells it from another object of the same name."""
         return self._meta.uid
 
     @property
     def resource_version(self) -> str:
+        """`metadata.resourceVersion`, which every write changes."""
         return self._meta.resource_version
 
     @property
     def generation(self) -> int:
+        """`metadata.generation`, or 0 for a kind that has none."""
         return self._meta.generation
 
     @property
     def created(self) -> datetime | None:
+        """The creationTimestamp, or None if it was never stored."""
         return self._meta.creation_timestamp
 
     @property
@@ -125,20 +133,24 @@ class Object(Generic[Spec]):
 
     @property
     def labels(self) -> Mapping[str, str]:
+        """Its labels; empty if it has none."""
         labels = self._meta.labels
         return MappingProxyType(labels) if labels else _EMPTY
 
     @property
     def annotations(self) -> Mapping[str, str]:
+        """Its annotations; empty if it has none."""
         annotations = self._meta.annotations
         return MappingProxyType(annotations) if annotations else _EMPTY
 
     @property
     def finalizers(self) -> tuple[str, ...]:
+        """The names in `metadata.finalizers`, in order."""
         return self._meta.finalizers or ()
 
     @property
     def owners(self) -> tuple[OwnerReference, ...]:
+        """Its owner references."""
         return self._meta.owner_references or ()
 
     @property
@@ -151,6 +163,7 @@ class Object(Generic[Spec]):
 
     @property
     def ref(self) -> Ref:
+        """Which object it is, without its state."""
         kind = self._kind
         return Ref(kind.api_version, kind.kind, self.namespace, self.name, self.uid or None)
 
@@ -169,9 +182,11 @@ class Object(Generic[Spec]):
 
     @property
     def status(self) -> dict[str, Any]:
+        """The status; empty if it has none."""
         return self.get("status") or {}
 
     def get(self, field: str, default: Any = None) -> Any:
+        """A top-level field such as "data", or `default`. `obj[field]` raises `KeyError`."""
         return self[field] if field in self._fields() else default
 
     def __getitem__(self, field: str) -> Any:

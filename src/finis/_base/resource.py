@@ -40,6 +40,7 @@ class Unseen(NamedTuple):
     reason: str
 
     def to_json(self) -> dict[str, str]:
+        """An entry of `unseen` in the commands' JSON."""
         return {"resource": self.resource, "reason": self.reason}
 
 

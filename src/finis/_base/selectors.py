@@ -68,6 +68,8 @@ class Selector:
     """A label selector: `"app=web,tier in (a,b)"`, `{"app": "web"}` or a LabelSelector as a dict.
 
     An empty one matches everything and is false.
+
+    `str()` gives its text. Raises `InputError` if it is malformed.
     """
 
     _terms: tuple[_Term, ...]
@@ -82,6 +84,7 @@ class Selector:
         object.__setattr__(self, "_terms", terms)
 
     def matches(self, labels: Mapping[str, str]) -> bool:
+        """Whether these labels meet every term."""
         return all(term.matches(labels) for term in self._terms)
 
     def needs(self) -> list[tuple[str, ...]]:

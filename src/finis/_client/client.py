@@ -28,10 +28,13 @@ _PROPAGATION = {"background": "Background", "foreground": "Foreground", "orphan"
 
 
 class Client(Deleting, Guarding, Workloads):
-    """A connection to one cluster.
+    """A connection to one cluster, as `connect` gives it.
 
     Where a method takes `namespace`, None means `self.namespace`, the context's. Where it takes an
     `Object`, it acts on that UID and never on a namesake.
+
+    Any method may raise `Unreachable`, `ConfigError`, `NotServed` for a kind that the cluster
+    lacks, and `ApiError` or a subclass for what the server refuses.
     """
 
     def __init__(self, api: Api, namespace: str) -> None:
@@ -83,7 +86,7 @@ class Client(Deleting, Guarding, Workloads):
         field_selector: str = "",
         metadata_only: bool = False,
     ) -> builtins.list[Object[Spec]]:
-        """Read all objects of a kind, as of one moment."""
+        """Read all objects of a kind as of one moment, 500 to a request."""
         return await self._api.list(
             await self._api.resource(kind),
             None if all_namespaces else namespace or self.namespace,
@@ -102,7 +105,10 @@ class Client(Deleting, Guarding, Workloads):
         field_selector: str = "",
         metadata_only: bool = False,
     ) -> AsyncGenerator[Change, None]:
-        """Each existing object as ADDED, then every change, across broken connections."""
+        """Yield each existing object as ADDED, then every change, across broken connections.
+
+        It ends only with an error that waiting cannot cure, such as `NotServed` or `Forbidden`.
+        """
         stream = changes(
             self._api,
             await self._api.resource(kind),
@@ -131,7 +137,10 @@ class Client(Deleting, Guarding, Workloads):
         force: bool = False,
         dry_run: bool = False,
     ) -> Object:
-        """Server-side apply: create the object, or make it match. `force` wins field conflicts."""
+        """Server-side apply: create the object, or make it match.
+
+        Raises `Conflict` for a field that another manager owns, unless `force` takes it over.
+        """
         resource, namespace = await self._place(manifest, namespace)
         api = replace(self._api, field_manager=field_manager) if field_manager else self._api
         name = _name_of(manifest)
@@ -245,7 +254,15 @@ class Client(Deleting, Guarding, Workloads):
     async def why(
         self, target: Object | Kind, name: str | None = None, *, namespace: str | None = None
     ) -> Diagnosis:
-        """What keeps an object from going, or what a delete would wait for. Changes nothing."""
+        """What keeps an object from going, or what a delete would wait for. Changes nothing.
+
+            diagnosis = await kube.why(finis.kinds.Namespace, "shop")
+            for blocker in diagnosis.blockers:
+                print(blocker.cause, [remedy.command for remedy in blocker.remedies])
+
+        An absent object is no error: `exists` is then false. What cannot be read on the way is
+        named in `unseen`.
+        """
         from finis._diagnosis.why import diagnose
 
         return (await diagnose(self._api, [self._ref(target, name, namespace)]))[0]
@@ -306,7 +323,7 @@ class Client(Deleting, Guarding, Workloads):
         return await remove_finalizers(self._api, current, names, if_unchanged=if_unchanged)
 
     async def event(self, obj: Object, reason: str, message: str, *, warning: bool = False) -> bool:
-        """Record an Event, if the server takes it. Returns False for a recent repeat, not sent."""
+        """Record an Event, if the server takes it. A repeat within ten minutes returns False."""
         return await self._events.send(obj, reason, message, warning=warning)
 
     async def _trusted(self, obj: Object[Spec]) -> Object[Spec] | None:

@@ -61,7 +61,11 @@ class Deleting:
 
             await kube.delete_and_wait(finis.kinds.Namespace, "shop", refuse=["data"])
 
-        Already gone is success. `on_change` is given each state seen meanwhile.
+        `target` is a `Kind` with a `name`, or an `Object`, which means that UID. Already gone is
+        success, but the dependents of an `Object` that has gone are still waited for. `timeout`
+        counts from the delete: 0 looks once, and None waits for ever. `on_change` is a plain
+        function that is given each state seen meanwhile; what it raises ends the call. Concurrent
+        calls share watches and scans.
 
         Raises `Refused`, with nothing changed, if the delete would reach beyond the object, its
         contents and its dependents and `consent` is not given, or if it has one of the effects in

@@ -103,7 +103,13 @@ def _iterating(
 
 
 class SyncClient:
-    """`Client` without `await`. Any number of threads may share one."""
+    """`finis.Client` without `await`. Any number of threads may share one.
+
+        with finis.sync.connect(namespace="shop") as blocking:
+            blocking.delete_and_wait(finis.kinds.ConfigMap, "settings")
+
+    Each method takes, returns and raises what its namesake there does.
+    """
 
     def __init__(self, client: Client, event_loop: asyncio.AbstractEventLoop) -> None:
         self._client = client
@@ -111,6 +117,7 @@ class SyncClient:
 
     @property
     def namespace(self) -> str:
+        """The namespace of calls that name none."""
         return self._client.namespace
 
     @namespace.setter

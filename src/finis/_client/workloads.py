@@ -69,6 +69,8 @@ class Workloads:
         Raises `ExecFailed` if the exit code is not 0, unless `check` is false, and `NotFound` if
         the Pod is gone. Raises `Unreachable` if the connection is lost or `timeout` seconds pass.
         The command may then still run: Kubernetes has no way to stop it.
+
+        `stdin` is bytes or text, and needs Kubernetes 1.30. `stdout` is a binary file to write to.
         """
         if isinstance(command, str) or not command or not all(isinstance(w, str) for w in command):
             raise InputError('a command is a list of words; for a shell, use ["sh", "-c", text]')

@@ -32,7 +32,7 @@ class Context:
     """The cluster, as one run of one handler works with it.
 
     No method is awaited. One that needs the server blocks a `def` handler's thread, or suspends an
-    `async def` handler's task, and returns in place::
+    `async def` handler's task, and returns in place:
 
         def reconcile(disk, ctx):
             if not ctx.pinned("id"):

@@ -42,8 +42,17 @@ DONE: Final = Done.DONE
 class Finalizer(Generic[Spec]):
     """A finalizer, and the cleanup that must return `DONE` before it comes off.
 
-    Cleanup runs at least once, so it must be idempotent. Where `needed(obj)` is false the finalizer
-    is left off, or dropped without cleanup.
+        def remove(disk: finis.Object, ctx: finis.Context) -> finis.Done:
+            Path(f"{disk.uid}.img").unlink(missing_ok=True)
+            return finis.DONE
+
+        image = finis.Finalizer("example.com/image", remove)
+
+    The cleanup runs at least once, so it must be idempotent. If it raises `Wait`, `Blocked` or
+    anything else, or returns another value, the finalizer stays and the cleanup runs again. Where
+    `needed(obj)` is false the finalizer is left off, or dropped without cleanup.
+
+    Raises `InputError` for a name that has no domain, or is one of Kubernetes' own.
     """
 
     name: str
@@ -61,7 +70,11 @@ class Finalizer(Generic[Spec]):
 
 @dataclass(frozen=True)
 class PassOutcome:
-    """What one pass came to, for `Controller(after_pass=)`."""
+    """What one pass came to, for `Controller(after_pass=)`.
+
+    It has the object `before` and `after` the pass (None if it is gone), the `error` that the
+    handler raised, and the `write_error` from storing a finalizer, a child or the status.
+    """
 
     before: Object
     #: The object as it is stored now; None if it is gone.
@@ -74,7 +87,16 @@ class PassOutcome:
 
 @dataclass(frozen=True, eq=False)
 class Controller(Generic[Spec]):
-    """Keeps objects of `kind` reconciled, and holds each until its cleanups are done.
+    """Reconciles the objects of `kind`, and keeps its finalizers on until their cleanups end.
+
+        def provide(disk: finis.Object, ctx: finis.Context) -> None:
+            Path(f"{disk.uid}.img").touch()
+            ctx.condition("Ready", True, "Provided")
+
+        Disk = finis.Kind("example.com/v1", "Disk")
+        disks = finis.Controller("disks", Disk, reconcile=provide, finalizers=[image])
+
+    `image` is a `Finalizer`. Nothing runs until the controller is given to `run` or `serve`.
 
     `owns` are the kinds of its children, and `reads` those that `get`, `list` and `hold` may touch.
     `when`, a label selector or a predicate, picks the objects. `replaces` are finalizer names that
@@ -84,14 +106,9 @@ class Controller(Generic[Spec]):
 
     `task(obj, ctx)` runs beside the passes for as long as an object lives. Each of `sources` is a
     generator function that is given what `lifespan` yielded, and yields the `namespace/name` of
-    each object that an event from outside concerns.
+    each object that an event from outside concerns. One that fails is started again.
 
-    Raises `InputError` for a malformed option. Nothing runs until it is served::
-
-        disks = finis.Controller(
-            "disks", Disk, reconcile=provide, finalizers=[finis.Finalizer("example.com/disk", drop)]
-        )
-        finis.run(disks)
+    Raises `InputError` for a malformed option.
     """
 
     name: str

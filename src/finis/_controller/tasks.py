@@ -40,7 +40,7 @@ _STEADY_SECONDS = 60
 class TaskContext:
     """What a controller's `task` is given beside its object.
 
-    The task watches and the reconcile acts::
+    The task watches and the reconcile acts:
 
         async def probe(db, ctx):
             while True:

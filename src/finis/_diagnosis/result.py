@@ -45,6 +45,7 @@ class FinalizerOwner(NamedTuple):
     no_workload: bool = False
 
     def to_json(self) -> dict[str, Any]:
+        """A blocker's `owner`, as `finis why -o json` prints it."""
         found: dict[str, Any] = {"manager": self.manager, "state": self.state}
         if self.workload or self.no_workload:
             found["workload"] = self.workload.to_json() if self.workload else None
@@ -73,9 +74,11 @@ class Remedy:
 
     @property
     def command(self) -> str:
+        """The command line, quoted for a shell."""
         return self._command.text()
 
     def to_json(self) -> dict[str, str]:
+        """The remedy as `finis why -o json` prints it."""
         return {"command": self.command, "risk": self.risk, "purpose": self.purpose}
 
 
@@ -100,6 +103,7 @@ class Blocker:
     passing: bool = False
 
     def to_json(self) -> dict[str, Any]:
+        """The blocker as `finis why -o json` prints it."""
         return {
             "object": self.object.to_json(),
             "cause": self.cause,
@@ -131,6 +135,7 @@ class Diagnosis:
     notes: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
+        """The diagnosis as `finis why -o json` prints it."""
         return {
             "object": self.object.to_json(),
             "deleting": self.deleting,

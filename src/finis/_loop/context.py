@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 
 class LoopContext:
-    """One for each running Loop, shared by all of its passes."""
+    """One for each running Loop, shared by all of its passes.
+
+    `kube` is the client to write with: the caches show its writes at once. `namespaces` are those
+    that this process runs for, and empty if it runs for all.
+    """
 
     def __init__(self, runner: Runner, kube: Client) -> None:
         self._runner = runner
@@ -42,7 +46,10 @@ class LoopContext:
         return self.namespaces[0] if self.namespaces else None
 
     def cache(self, watched: Kind[Spec] | Watch) -> Cache[Spec]:
-        """The cache of a `Watch`, or the first one of a kind, the Loop's own kinds first."""
+        """The cache of a `Watch`, or the first one of a kind, the Loop's own kinds first.
+
+        Raises `InputError` if the Loop does not watch it.
+        """
         cache = self._runner.subscriptions.find(watched)
         if cache is None:
             kind = watched.kind if isinstance(watched, Watch) else watched
@@ -77,5 +84,8 @@ class LoopContext:
         self._runner.runtime.start(loop, self._runner)
 
     async def stop(self, loop: Loop) -> None:
-        """Stop another Loop, and return once its last pass has ended."""
+        """Stop another Loop, and return once its last pass has ended.
+
+        Passes that are running get 10 s, and are then cancelled.
+        """
         await self._runner.runtime.stop(loop)

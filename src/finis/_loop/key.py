@@ -17,6 +17,7 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, obj: Object) -> Key:
+        """The key of that object."""
         return cls(obj.kind, obj.namespace, obj.name)
 
     def __str__(self) -> str:

@@ -65,6 +65,15 @@ class Loop:
 
     `sharding` says what shards divide between them: the "passes"; those and the "cache" of
     `kinds`; or "none", so that every shard runs every key.
+
+    Raises `InputError` for a malformed option. This one labels each ConfigMap:
+
+        async def label(key: finis.Key, ctx: finis.LoopContext) -> None:
+            found = ctx.cache(key.kind).get(key.name, namespace=key.namespace)
+            if found and "seen" not in found.labels:
+                await ctx.kube.patch(found, {"metadata": {"labels": {"seen": "yes"}}})
+
+        labels = finis.Loop("labels", [finis.kinds.ConfigMap], label)
     """
 
     name: str

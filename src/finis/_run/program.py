@@ -49,6 +49,11 @@ def run(
 
     It returns after SIGTERM. Ctrl-C exits with code 130, and a failure is logged and exits with 1.
     It logs to standard error, unless the program has set logging up and gives no `log_format`.
+
+    Raises `Error` if `finis run` is importing the file, so call it like this:
+
+        if __name__ == "__main__":
+            finis.run(disks, namespace="shop", listen=":8080")
     """
     if loading.get():
         raise Error('it calls finis.run on import; put that under `if __name__ == "__main__":`')

@@ -54,6 +54,10 @@ async def explore(
 
     `controller` is a Controller, a Loop or a list of those, and runs in this process. If it keeps
     state in memory, pass a function that makes it, and each restart calls that.
+
+    `outside` may be async, or None if the controller makes nothing outside; one that never lists
+    anything new is refused. Back-off and `Wait` are skipped, so `patience` has to cover only what
+    really takes time. Set `all_namespaces` if children live in other namespaces.
     """
     __tracebackhide__ = True
 

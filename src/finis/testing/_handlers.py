@@ -35,6 +35,7 @@ class Result:
     """What one pass of a handler came to.
 
     `object` and `existing` are the state that it leaves: pass them on to run the next pass.
+    `status` and `pins` are what the handler set. `holds` are written as `Secret default/key`.
     """
 
     done: bool
@@ -72,7 +73,7 @@ def run_reconcile(
 
     A missing UID or namespace is filled in. `unserved` are optional kinds that the cluster lacks,
     `kube` stands in for `ctx.kube` and `ctx.sync_kube`, and `lifespan` for what the controller's
-    would yield. An exception that the runtime would retry with back-off is raised::
+    would yield. An exception that the runtime would retry with back-off is raised:
 
         result = run_reconcile(disks, {"metadata": {"name": "data"}, "spec": {"size": 3}})
         assert result.done and result.status["size"] == 3
@@ -92,7 +93,10 @@ def run_cleanup(
     kube: Any = None,
     lifespan: Any = None,
 ) -> Result:
-    """`run_reconcile` for the cleanup of `finalizer`, which a controller with one need not name."""
+    """`run_reconcile` for the cleanup of `finalizer`, which a controller with one need not name.
+
+    Raises `InputError` if the controller has no such finalizer.
+    """
     cleanups = {entry.name: entry.cleanup for entry in controller.finalizers}
     name = finalizer or (next(iter(cleanups)) if len(cleanups) == 1 else "")
     if name not in cleanups:

@@ -44,6 +44,8 @@ class ControlPlane:
     `version` is `"1.29"` to `"1.34"`, by default FINIS_PLANE_VERSION or the newest. `directory`,
     new or empty, gets the credentials, data and logs, and is kept; by default a temporary one is
     used and removed. `audit=True` records requests for `audit_events`.
+
+    Raises `PlaneError` if the programs cannot be installed or started.
     """
 
     directory: Path
@@ -137,7 +139,7 @@ class ControlPlane:
         return self._api.send(method, path, body, headers)
 
     def kubectl(self, *arguments: str | os.PathLike[str], input: str | None = None) -> str:
-        """Run kubectl as the administrator and return what it prints. Raises if it fails."""
+        """Run kubectl as the administrator and return what it prints. Raises `PlaneError`."""
         done = subprocess.run(
             [self.binaries / "kubectl", *arguments],
             input=input or "",
@@ -210,12 +212,15 @@ class ControlPlane:
             self._start_api_server()
 
     def restart_api_server(self) -> None:
-        """Watches break, and one that resumes from before the last write gets 410."""
+        """Kill the API server, and start it again on the same port.
+
+        Watches break, and one that resumes from before the last write gets 410.
+        """
         with self.api_server_down():
             pass
 
     def restart_controller_manager(self) -> None:
-        """The garbage collector then knows new CRDs at once, where it may otherwise take 30 s."""
+        """Restart it, so that the garbage collector knows new CRDs without its 30 s of delay."""
         self._kill("kube-controller-manager")
         self._spawn("kube-controller-manager", _servers.controller_manager())
 

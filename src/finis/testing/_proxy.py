@@ -41,6 +41,7 @@ class Fault:
 
     @property
     def hits(self) -> int:
+        """How many requests it has struck."""
         return len(self._rule.hit)
 
     def release(self) -> None:
@@ -101,9 +102,11 @@ class FaultProxy:
         return list(filter(matcher(match), list(self._relay.record)))
 
     def count(self, **match: Unpack[Match]) -> int:
+        """How many `requests` match."""
         return len(self.requests(**match))
 
     def forget(self) -> None:
+        """Empty the list that `requests` and `count` read."""
         self._relay.record.clear()
 
     def fail(

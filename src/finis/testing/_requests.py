@@ -62,6 +62,7 @@ class Request:
 
     @property
     def json(self) -> Any:
+        """The request's body, decoded; None if it has none."""
         return json.loads(self.body) if self.body else None
 
 

@@ -21,6 +21,13 @@ class Sweep:
     `kinds` (by default every kind), `selector` and `terminating` limit the objects. `unsafe` allows
     the removal of Kubernetes' own finalizers, and of one whose controller is alive and has its
     cleanup to run; it also takes an empty `in_use` at its word.
+
+    A change to a kind in `reads` makes `loop` ask `in_use` at once.
+
+    Raises `InputError` if it names nothing, and `Refused` for a pattern with no letter or digit or,
+    without `unsafe`, a finalizer of Kubernetes' own.
+
+        stale = Sweep(prefix="old.example.com/", keep=["old.example.com/backup"])
     """
 
     finalizers: Sequence[str] = ()
