@@ -2,7 +2,9 @@
 
 import json
 import socket
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import pytest
@@ -18,8 +20,10 @@ from finis._run.serve import loops_of
 from finis.cli.root import run
 from finis.kinds import ConfigMap, Namespace, Node, Secret
 from tests.loop.serving import config_map, serving
+from tests.postgres.life import a_tenants_life
 from tests.release.life import a_databases_life
 from tests.support import ROOT, create, eventually, get, path_of, start_finis, unique, until
+from tests.support.postgres import postgres_server
 
 
 async def idle(key, ctx):
@@ -119,8 +123,14 @@ def test_each_example_runs_under_exactly_the_printed_rbac(
     assert "*" not in json.dumps(of_kind(text, "Role", "ClusterRole"))
     assert not of_kind(text, "Namespace")
     workload = install(control_plane, text)
-    with start_as_its_pod(control_plane, workload, BUCKETS_ROOT=tmp_path) as operator:
-        LIVES[example](control_plane, namespace)
+    with ExitStack() as stack:
+        if example == "postgres.py":
+            url = stack.enter_context(postgres_server())
+            life, env = partial(a_tenants_life, url=url), {"POSTGRES_URL": url}
+        else:
+            life, env = LIVES[example], {"BUCKETS_ROOT": tmp_path}
+        operator = stack.enter_context(start_as_its_pod(control_plane, workload, **env))
+        life(control_plane, namespace)
         assert_nothing_was_refused(operator)
 
 
