@@ -12,7 +12,8 @@ import finis.sync
 from finis._uninstall.helm import Helm
 from finis._uninstall.relay import Relay
 from finis.kinds import Deployment
-from tests.support import ROOT
+from tests.support import ROOT, eventually, install_crd
+from tests.support.cluster import aggregated_discovery
 from tests.support.helm import helm_binary
 from tests.uninstall.chart import POD, Release, body, names, workload
 
@@ -77,6 +78,20 @@ def test_nothing_changes_without_consent_a_choice_a_release_or_helm(shop, monkey
     shop.uninstall("--yes", code=1)
     assert "no `helm` on PATH" in shop.said
     assert shop.is_intact(theirs, *shop.operator)
+
+
+def test_nothing_goes_ahead_of_a_helm_that_is_bound_to_fail(shop, monkeypatch):
+    kind = install_crd(shop.plane, f"gone.{shop.group}/v1", "Monitor")
+    shop.install(own := shop.crate("own"), body(kind.api_version, kind.kind, "metrics"))
+    crd = {**shop.crd, "metadata": {"name": f"monitors.{kind.group}"}}
+    shop.plane.request("DELETE", shop.path(crd))
+    eventually(lambda: kind.group not in str(aggregated_discovery(shop.plane)))
+    shop.uninstall("--yes", "--timeout=1s", code=1)
+    assert "helm cannot uninstall it" in shop.said
+    assert shop.is_intact(own, *shop.operator)
+    monkeypatch.setenv("KUBECACHEDIR", str(shop.folder / "no-discovery-yet"))
+    with pytest.raises(AssertionError, match="failed to delete release"):
+        shop.helm("uninstall", "shop")
 
 
 def test_a_protected_object_is_refused(shop):

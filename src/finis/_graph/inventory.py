@@ -18,10 +18,10 @@ from finis._graph.fields import dig, entries
 _ARGO = "argoproj.io"
 HELM = "helm.sh"
 INSTANCE = "app.kubernetes.io/instance"
-_HELM_POLICY = "helm.sh/resource-policy"
+HELM_POLICY = "helm.sh/resource-policy"
 _ARGO_OPTIONS = "argocd.argoproj.io/sync-options"
 _KEEP = {
-    _HELM_POLICY: ("keep",),
+    HELM_POLICY: ("keep",),
     "kustomize.toolkit.fluxcd.io/prune": ("disabled",),
     "fluxcd.controlplane.io/prune": ("disabled",),
     _ARGO_OPTIONS: ("delete=false", "prune=false"),
@@ -131,7 +131,7 @@ def inventory(obj: Object) -> Inventory | None:
 
 def spares(deployer: Object, obj: Object) -> bool:
     """Whether this deployer's cleanup leaves the object. Each tool heeds only its own marks."""
-    kept = "keep" in _options(obj.annotations.get(_HELM_POLICY))
+    kept = "keep" in _options(obj.annotations.get(HELM_POLICY))
     if _is_application(deployer):
         options = _options(obj.annotations.get(_ARGO_OPTIONS))
         return kept or "delete=false" in options or obj.kind.kind == "CustomResourceDefinition"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
+from finis._base.errors import Error
 from finis._base.objects import Object, Ref
 from finis._base.text import count, some_of
 from finis._deletion.choose import Choice, choose
@@ -13,9 +14,9 @@ from finis._deletion.plan import Plan, make_plan
 from finis._deletion.rules.cost import Impact
 from finis._deletion.rules.options import Options
 from finis._graph.graph import CONTAINERS, NAMESPACES
-from finis._graph.inventory import keep_mark
+from finis._graph.inventory import HELM_POLICY, keep_mark
 from finis._kube.api import Api
-from finis._kube.lookup import look_up
+from finis._kube.lookup import look_up, served
 from finis._uninstall.helm import Release
 from finis._uninstall.pending import Held, Pending
 from finis._uninstall.rules.release import preceding, reason_to_keep
@@ -62,6 +63,7 @@ class UninstallPlan:
 
 async def plan_uninstall(api: Api, release: Release, objects: Objects | None) -> UninstallPlan:
     """Raises `Refused` if the release holds or would take a protected object."""
+    await _require_served(api, release)
     chosen = await choose(api, Choice((), release.manifest, "", None, False), release.namespace)
     own = list({obj.uid: obj for obj in chosen.objects}.values())
     marks = {
@@ -124,6 +126,18 @@ async def plan_uninstall(api: Api, release: Release, objects: Objects | None) ->
         foreign,
         list({one.workload.uid: one.workload for one in base.stranded}.values()),
     )
+
+
+async def _require_served(api: Api, release: Release) -> None:
+    """helm would fail, but only after the hooks and the cleanups have run."""
+    helms = (one for one in release.manifest if not (one.mark or "").startswith(HELM_POLICY))
+    for kind in () if release.uninstalled else dict.fromkeys(one.kind for one in helms):
+        if all(resource.kind != kind for resource in await served(api, kind)):
+            raise Error(
+                f"nothing was changed: release {release.name} has a {kind}, which the cluster "
+                "does not serve, so helm cannot uninstall it; install its CRD again, or mend "
+                "the release with the plugin `helm mapkubeapis`"
+            )
 
 
 async def _stranded(api: Api, release: Release, base: Plan) -> tuple[Held, list[Object]]:
