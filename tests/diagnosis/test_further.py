@@ -259,3 +259,25 @@ def test_an_overdue_deletion_without_a_cause_says_so_and_what_was_reported(delet
     assert causes(diagnosis) == [("shop", "unexplained")] * overdue
     assert all(text in str(diagnosis) for text in ("shop/left", "it went wrong")) == overdue
     assert "othing blocks" not in str(diagnosis)
+
+
+@pytest.mark.parametrize("how", ["owned", "orphaned", "mounted", "unrelated"])
+def test_the_volume_of_a_claim_that_would_go_next_is_kept_first(how):
+    world = World()
+    spec = {"persistentVolumeReclaimPolicy": "Delete"}
+    world.add(kinds.PersistentVolume, "disk", spec=spec, status={"phase": "Bound"})
+    mount = {"name": "data", "persistentVolumeClaim": {"claimName": "data"}}
+    meta = {"finalizers": ["example.com/backup", *["orphan"] * (how == "orphaned")]}
+    kind = kinds.Pod if how in ("mounted", "unrelated") else Bucket
+    stuck = world.add(kind, "db", deleted=600, meta=meta, spec={"volumes": [mount]})
+    below = {"uid": "between", "ownerReferences": [owner(stuck.uid)] * (kind == Bucket)}
+    world.add(kinds.ConfigMap, "between", meta=below)
+    world.add(
+        kinds.PersistentVolumeClaim,
+        "data",
+        deleted=60 if how == "mounted" else None,
+        meta={"ownerReferences": [owner("between")]},
+        spec={"volumeName": "disk"},
+    )
+    first, *_ = commands(world.why(stuck))
+    assert ("Retain" in first) == (how in ("owned", "mounted"))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from finis._base.builtin import ORPHAN
-from finis._base.objects import Object
+from finis._base.objects import Object, OwnerReference
+from finis._graph.inquiry import Evidence, Get
 
 
 def by_owner(objects: Iterable[Object]) -> dict[str, list[Object]]:
@@ -34,3 +35,11 @@ def dependents(uids: Iterable[str], index: Mapping[str, Sequence[Object]]) -> li
                     gone.add(obj.uid)
                     frontier.append(obj.uid)
     return list({obj.uid: obj for obj in found}.values())
+
+
+def get_owner(evidence: Evidence, obj: Object, owner: OwnerReference) -> Get | None:
+    """Where the owner would be. None if it is not served, or cannot be this object's owner."""
+    versions = evidence.served.get((owner.api_version.rpartition("/")[0], owner.kind))
+    if not versions or (versions[0].namespaced and not obj.namespace):
+        return None
+    return Get(versions[0].kind, obj.namespace if versions[0].namespaced else None, owner.name)

@@ -24,6 +24,7 @@ from finis._base.resource import Unseen
 from finis._graph import storage
 from finis._graph.fields import is_a
 from finis._graph.inquiry import Get, Inquiry, Listing, each
+from finis._graph.owners import get_owner
 
 POLICY = Kind("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicy")
 BINDING = Kind(POLICY.api_version, "ValidatingAdmissionPolicyBinding")
@@ -167,10 +168,8 @@ def direct_takers(inquiry: Inquiry, obj: Object) -> list[Taker]:
     wanted: list[tuple[Get, str | None, str]] = []
     for owner in obj.owners:
         group = owner.api_version.rpartition("/")[0]
-        if versions := evidence.served.get((group, owner.kind)):
-            if obj.namespace or not versions[0].namespaced:
-                namespace = obj.namespace if versions[0].namespaced else None
-                wanted.append((Get(versions[0].kind, namespace, owner.name), owner.uid, "owner"))
+        if question := get_owner(evidence, obj, owner):
+            wanted.append((question, owner.uid, "owner"))
         else:
             inquiry.note_unseen(u for u in evidence.broken if u.resource.split("/")[0] == group)
     if obj.namespace:

@@ -11,9 +11,9 @@ from finis._diagnosis.result import Blocker
 from finis._diagnosis.rules import remedies
 from finis._diagnosis.rules.step import Step
 from finis._graph.fields import is_a
-from finis._graph.inquiry import Get, Inquiry, Listing, Scan, each
+from finis._graph.inquiry import Inquiry, Listing, Scan, each
 from finis._graph.inventory import Tag, inventory, tags
-from finis._graph.owners import by_owner
+from finis._graph.owners import by_owner, get_owner
 
 _METACONTROLLER = "metacontroller.k8s.io"
 
@@ -72,11 +72,9 @@ def unfinished(
 def owner_of_once(inquiry: Inquiry, child: Object) -> Object | None:
     """A child that is made once stays until its owner's cleanup has run."""
     owner = child.controller
-    group = owner.api_version.rpartition("/")[0] if owner else ""
-    if not owner or not (versions := inquiry.evidence.served.get((group, owner.kind))):
+    if not (owner and (question := get_owner(inquiry.evidence, child, owner))):
         return None
-    place = child.namespace if versions[0].namespaced else None
-    found = inquiry.ask(Get(versions[0].kind, place, owner.name)).one
+    found = inquiry.ask(question).one
     return found if found and found.uid == owner.uid else None
 
 

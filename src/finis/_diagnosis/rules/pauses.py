@@ -11,7 +11,8 @@ from finis._base.groups import is_custom
 from finis._base.objects import Object
 from finis._graph import managers
 from finis._graph.fields import SWITCHES, dig
-from finis._graph.inquiry import Get, Inquiry
+from finis._graph.inquiry import Inquiry
+from finis._graph.owners import get_owner
 
 _PAUSES = re.compile(
     r"(.*-)?(paused?|suspend(ed)?)(-reconcil\w*)?|(skip|disable|ignore)-?reconcil\w*|pausereconcile"
@@ -36,14 +37,12 @@ def pauses(inquiry: Inquiry, obj: Object) -> list[Pause]:
         if found := list(_switches(obj)):
             return found
         owner = obj.controller or next(iter(obj.owners), None)
-        group = owner.api_version.rpartition("/")[0] if owner else ""
-        versions = inquiry.evidence.served.get((group, owner.kind)) if owner else None
-        if not (owner and versions and is_custom(obj.kind)):
+        question = owner and get_owner(inquiry.evidence, obj, owner)
+        if not (owner and question and is_custom(obj.kind)):
             break
-        if managers.organisation(group) != project:
+        if managers.organisation(question.kind.group) != project:
             break
-        place = obj.namespace if versions[0].namespaced else None
-        above = inquiry.peek(Get(versions[0].kind, place, owner.name)).one
+        above = inquiry.peek(question).one
         if not above or above.uid != owner.uid:
             break
         obj = above
