@@ -1,11 +1,13 @@
 """The record under a Controller: its pins, its manifests and its retirement."""
 
 import json
+from contextlib import AsyncExitStack
 from dataclasses import replace
 
 import pytest
 
 import finis
+from finis._controller.revisions import Revision
 from finis._manifests.build import build, program_of
 from finis._manifests.container import Container
 from finis._orphans import cleaning, orphans
@@ -86,3 +88,47 @@ async def test_an_orphan_keeps_its_pins_and_stops_a_retirement(site, disks):
     assert await records.require_no_orphans() == []
     await records.remove()
     assert await site.kube.list(Secret) == []
+
+
+async def test_a_hold_in_an_orphans_last_state_does_not_stop_its_cleanup(site, disks):
+    hold = finis.names.HOLD_FINALIZER + "backups"
+    async with site.running(loop=disks):
+        disk = await site.made(finalizers=[hold])
+        await site.kube.delete(disk)
+        await site.set_finalizers(disk)
+        await until(lambda: site.has(disk, "orphan"))
+    assert len((await clean_up(site, disks)).cleaned) == 1
+    assert site.removed == [f"image-{disk.uid}"]
+
+
+async def test_another_installation_takes_neither_the_entry_nor_the_pins(site, disks, gate):
+    blue, green = (replace(disks, when=f"side={side}") for side in ("blue", "green"))
+    disk = await site.make(labels={"side": "blue"})
+    async with AsyncExitStack() as stack:
+        async with gate.deleting(disk):
+            async with site.running(loop=blue):
+                await until(lambda: site.images)
+            await stack.enter_async_context(site.running(loop=green))
+            await site.made("other", labels={"side": "green"})
+
+        async def tidied():
+            return not any(disk.uid in each.name for each in await site.kube.list(Revision))
+
+        await until(tidied)
+    assert await site.has(disk, "young")
+    async with site.running(loop=blue):
+        await until(lambda: site.removed)
+    assert site.removed == [f"image-{disk.uid}"]
+
+
+async def test_an_orphan_has_its_users_last_annotations_and_the_recorded_pins(site, disks):
+    async with site.running(loop=disks):
+        disk = await site.made()
+    pins = finis.names.PINS_ANNOTATION + site.name
+    annotations = {"example.com/retain": "true", pins: "forged"}
+    await site.kube.patch(disk, {"metadata": {"annotations": annotations}})
+    await site.kube.delete(disk)
+    await site.set_finalizers(disk)
+    [orphan] = (await orphans.find(site.kube, orphans.Program([disks]), None)).orphans
+    kept = orphan.entry.object(Disk).annotations
+    assert kept["example.com/retain"] == "true" and f"image-{disk.uid}" in kept[pins]

@@ -114,12 +114,15 @@ class Holds:
             await self._state.memos.change(holder, HOLDS_ANNOTATION, kept)
             self.note(holder.obj)
 
-    async def await_holders(self, obj: Object) -> None:
+    async def await_holders(self, subject: Subject) -> None:
         """Before a cleanup: it would destroy what the object's holders still need."""
+        obj = subject.obj
         held = [name for name in obj.finalizers if name.startswith(HOLD_FINALIZER)]
         if not held:
             return
-        if held != [self._finalizer] or held_by_others(obj, self._state.controller):
+        others = held != [self._finalizer] or held_by_others(obj, self._state.controller)
+        # Nobody can take a finalizer off the last state of an object that is gone.
+        if others and not isinstance(subject, Overtaken):
             other = next((name for name in held if name != self._finalizer), self._finalizer)
             raise Pause(f"waiting for the objects that hold it with {other} to be cleaned up")
         holders = await self._stored_holders()

@@ -129,7 +129,7 @@ class Pass:
         """Run one finalizer's cleanup. Returns whether it is done."""
         self._world.live = True
         await self._show_deletion()
-        await self._holds.await_holders(self._subject.obj)
+        await self._holds.await_holders(self._subject)
         return await self._run(self._state.cleanups[name].cleanup, cleanup=name)
 
     async def _steps(self) -> None:

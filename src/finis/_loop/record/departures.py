@@ -15,7 +15,7 @@ from finis._base.errors import Error
 from finis._base.objects import Object, view
 from finis._loop.key import Key
 from finis._loop.record.cleanup import Cleanup
-from finis._loop.record.entries import Entry, Id, as_deleted, entry_for
+from finis._loop.record.entries import Entry, Id, as_deleted, entry_for, with_notes_of
 from finis._loop.record.history import Verdict, judge
 from finis._loop.record.secrets import Record
 from finis.kinds import Secret
@@ -126,6 +126,9 @@ class Departures:
         state, now = verdict.state, self._api.transport.server_now()
         if not (departure.inherited and state is departure.state):
             state = self._cleanup._believed(state)
+            if departure.inherited:
+                # Another installation may have tidied away its pins, since it is gone.
+                state = with_notes_of(departure.state, state, overrule=False)
         if verdict.fate == "overtaken":
             _log.warning("%s: deleted in spite of its finalizer; cleaning up all the same", state)
             departure.state, departure.cleaning = as_deleted(state, now), True

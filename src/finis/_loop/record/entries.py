@@ -14,7 +14,7 @@ from finis._base.errors import InputError
 from finis._base.kind import Kind
 from finis._base.objects import Object, Ref, raw_json
 from finis.kinds import Secret
-from finis.names import RECORD_KEY, RECORD_LABEL
+from finis.names import PREFIX, RECORD_KEY, RECORD_LABEL
 
 # RBAC names each of them, so their number is fixed. Each write sends a whole Secret, so that
 # several small ones cost less than one large one.
@@ -111,6 +111,23 @@ def as_deleted(obj: Object, now: datetime, without: Iterable[str] = ()) -> Objec
     body["metadata"].setdefault("deletionTimestamp", now.strftime("%Y-%m-%dT%H:%M:%SZ"))
     body["metadata"]["finalizers"] = [name for name in obj.finalizers if name not in done]
     return Object.from_dict(body, obj.kind)
+
+
+def with_notes_of(recorded: Object, state: Object, *, overrule: bool) -> Object:
+    """A later state, with the annotations in which the controller had kept pins and the like.
+
+    With `overrule` it loses any that it had itself. Its users' annotations always stay: one may
+    say that the resource is to be kept.
+    """
+
+    def is_note(key: str) -> bool:
+        return key.partition("/")[0].endswith(f".{PREFIX}")
+
+    notes = {key: text for key, text in recorded.annotations.items() if is_note(key)}
+    kept = {key: text for key, text in state.annotations.items() if not (overrule and is_note(key))}
+    body = state.to_dict()
+    body["metadata"]["annotations"] = notes | kept
+    return Object.from_dict(body, state.kind)
 
 
 def pack(entries: Iterable[Entry]) -> bytes | None:

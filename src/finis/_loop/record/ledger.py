@@ -197,7 +197,10 @@ class Ledger:
         if self._is_released(obj, held):
             if not departures.find(Key.of(obj), obj.uid):
                 departures.released.pop(obj.uid, None)
-                self._drop_young(obj)
+                entry = self._record.get(Id(self._name, obj.uid))
+                # Another installation that shares the record may owe it a cleanup.
+                if entry and {*entry.finalizers} & {*obj.finalizers} <= {*held}:
+                    self._drop_young(obj)
         elif change.listed or self._runner.loop.selector:
             # An object that merely stops matching a selector is shown as deleted too.
             departures.add(Departure(obj, held))

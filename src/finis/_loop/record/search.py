@@ -17,7 +17,14 @@ from finis._kube.api import Api
 from finis._kube.concurrency import each
 from finis._kube.lookup import look_up
 from finis._loop.loop import Loop
-from finis._loop.record.entries import Entry, as_deleted, entry_for, is_record, record_name
+from finis._loop.record.entries import (
+    Entry,
+    as_deleted,
+    entry_for,
+    is_record,
+    record_name,
+    with_notes_of,
+)
 from finis._loop.record.history import judge
 from finis._loop.record.secrets import SECRETS, Record
 from finis.kinds import Namespace
@@ -133,10 +140,8 @@ async def _judged(api: Api, entry: Entry) -> Entry | None:
     verdict = await judge(api, known, holds, metadata_only=False)
     if verdict.fate in ("alive", "released"):
         return None
-    # The controller's own copy of the annotations, since an editor may have forged the object's.
-    last = verdict.state.to_dict()
-    last["metadata"]["annotations"] = dict(known.annotations)
-    state = as_deleted(Object.from_dict(last, known.kind), now)
+    # An editor may have forged the object's own.
+    state = as_deleted(with_notes_of(known, verdict.state, overrule=True), now)
     names = [name for name in state.finalizers if name in entry.finalizers]
     orphan = entry_for(entry.loop, "orphan", state, names)
     return replace(orphan, since=now, reason=verdict.reason or _OVERTAKEN)
