@@ -10,7 +10,7 @@ import pytest
 
 import finis
 from finis._controller import memos
-from finis._controller.revisions import Revision
+from finis._loop.record.home import Revision
 from finis.kinds import Secret
 from tests.controller.rig import FINALIZER, Widget, config_map, controller
 from tests.support import until

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import finis
-from finis._controller.revisions import Revision
+from finis._loop.record.home import Revision
 from finis._manifests.build import build, program_of
 from finis._manifests.container import Container
 from finis._orphans import cleaning, orphans
@@ -129,6 +129,12 @@ async def test_an_orphan_has_its_users_last_annotations_and_the_recorded_pins(si
     await site.kube.patch(disk, {"metadata": {"annotations": annotations}})
     await site.kube.delete(disk)
     await site.set_finalizers(disk)
-    [orphan] = (await orphans.find(site.kube, orphans.Program([disks]), None)).orphans
+    found = await orphans.find(site.kube, orphans.Program([disks]), None)
+    [orphan] = found.orphans
+    assert not await orphans.unproven(site.kube, found, [orphan], ())
     kept = orphan.entry.object(Disk).annotations
     assert kept["example.com/retain"] == "true" and f"image-{disk.uid}" in kept[pins]
+    # Pins are believed only where the controller has stored some itself.
+    for revision in await site.kube.list(Revision):
+        await site.kube.delete(revision)
+    assert await orphans.unproven(site.kube, found, [orphan], ())

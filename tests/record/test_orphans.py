@@ -6,8 +6,10 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 import finis
+from finis._loop.record.secrets import Record
 from finis._orphans import cleaning, orphans
 from tests.record.disks import IMAGE, Disk
 from tests.support import rule, run_finis, until, user_with_role
@@ -120,3 +122,25 @@ async def test_it_looks_where_it_may_and_leaves_out_what_is_anothers(site, contr
         assert (len(found.orphans), len(found.foreign)) == (0, 1)
         unrelated = orphans.Program([site.loop(finis.Kind(Disk.api_version, "Tape"))])
         assert not (await orphans.find(narrow, unrelated, None)).orphans
+
+
+async def test_a_record_that_a_tenant_has_planted_is_not_run(site, kubeconfig, tmp_path):
+    await orphaned(site, "a")
+    (tmp_path / "op.py").write_text(PROGRAM.format(name=site.name))
+    theirs, [entry] = f"{site.name}-tenant", await site.entries()
+    head = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": theirs}}
+    await site.kube.create(head)
+    planted = Record(site.kube._api, theirs, site.name)
+    planted.put(structs.replace(entry, name="neighbours", uid="made-up"))
+    await planted.save(*planted.unsaved)
+    # What a StatefulSet of theirs could be given.
+    labels = {finis.names.RECORDS_LABEL: site.name}
+    metadata = {"name": f"finis-{site.name}-home-5d8f7c9b44", "namespace": theirs, "labels": labels}
+    head = {"apiVersion": "apps/v1", "kind": "ControllerRevision", "metadata": metadata}
+    await site.kube.create({**head, "data": {}, "revision": 1})
+
+    done = run_finis("orphans", "op.py", "--clean-up", "--yes", kubeconfig=kubeconfig, cwd=tmp_path)
+    assert (done.returncode, "--recorded-in" in done.stderr) == (1, True)
+    assert [file.name for file in tmp_path.glob("*.removed")] == ["a-1.removed"]
+    found = await orphans.find(site.kube, orphans.Program([site.loop()]), None)
+    assert found.orphans and not await orphans.unproven(site.kube, found, found.orphans, [theirs])

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from finis._controller.controller import Controller
-from finis._controller.revisions import Revision
+from finis._loop.record.home import Revision
 from finis.kinds import Event, Job
 
 

@@ -18,9 +18,8 @@ from finis._base.objects import Object
 from finis._controller.rules.children import digest
 from finis._controller.rules.records import Sections
 from finis._kube.api import Api
+from finis._loop.record.home import Revision
 from finis.names import MEMO_ANNOTATION, RECORDS_LABEL
-
-Revision = Kind("apps/v1", "ControllerRevision")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +41,7 @@ class Revisions:
         self, api: Api, home: str, controller: str, kind: Kind, namespaces: tuple[str, ...]
     ) -> None:
         self._api = api
-        self._home = home
+        self.home = home
         self._controller = controller
         self._prefix = f"finis-{digest(controller, kind.group, kind.kind)[:10]}-"
         # It says that the annotations in these namespaces have been copied into records.
@@ -52,7 +51,7 @@ class Revisions:
         """The records by their objects' UIDs, and the marker."""
         resource = await self._api.resource(Revision)
         selector = f"{RECORDS_LABEL}={self._controller}"
-        listed = await self._api.list(resource, self._home, selector=selector, metadata_only=True)
+        listed = await self._api.list(resource, self.home, selector=selector, metadata_only=True)
         records = {
             stored.name.removeprefix(self._prefix): record
             for stored in listed
@@ -72,7 +71,7 @@ class Revisions:
             stored = await self._create(name, {MEMO_ANNOTATION: text})
         else:
             change = {"resourceVersion": record.version, "annotations": {MEMO_ANNOTATION: text}}
-            stored = await self._api.patch(resource, self._home, name, {"metadata": change})
+            stored = await self._api.patch(resource, self.home, name, {"metadata": change})
         return Record(record.path, record.sections, stored.resource_version)
 
     async def delete(self, uid: str) -> None:
@@ -90,7 +89,7 @@ class Revisions:
             return await self.marker()
 
     async def _find(self, name: str) -> Object | None:
-        return await self._api.find(await self._api.resource(Revision), self._home, name)
+        return await self._api.find(await self._api.resource(Revision), self.home, name)
 
     async def _create(
         self, name: str, annotations: dict[str, str], *, dry_run: bool = False
@@ -104,7 +103,7 @@ class Revisions:
             "revision": 1,
         }
         resource = await self._api.resource(Revision)
-        return await self._api.create(resource, self._home, manifest, dry_run=dry_run)
+        return await self._api.create(resource, self.home, manifest, dry_run=dry_run)
 
 
 def _record(stored: Object) -> Record | None:

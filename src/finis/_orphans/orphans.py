@@ -10,9 +10,11 @@ from finis._base.text import some_of
 from finis._client.client import Client
 from finis._kube.concurrency import each
 from finis._loop.loop import Loop
-from finis._loop.record.search import Orphan, Survey, survey
+from finis._loop.record.home import is_home
+from finis._loop.record.search import Orphan, Survey, kind_in, survey
 from finis._run.addresses import as_name
 from finis._run.serve import Runnable, loops_of
+from finis.names import PINS_ANNOTATION
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,36 @@ def choose(orphans: Sequence[Orphan], names: Collection[str], namespace: str) ->
             "write NAMESPACE/NAME as the list shows it"
         )
     return [orphan for orphan in orphans if not names or spellings(orphan).intersection(names)]
+
+
+async def unproven(
+    kube: Client, found: Survey, orphans: Sequence[Orphan], homes: Collection[str]
+) -> list[tuple[Orphan, str]]:
+    """Those that a tenant may have made up, each with why. The user vouches for `homes`.
+
+    A controller makes its record with its first object, and nobody else can take that away. So
+    the only record needs no proof, unless it has pins: those always leave one.
+    """
+    records = [r for r in dict.fromkeys(o.record for o in orphans) if r.namespace not in homes]
+    proven = await each(records, lambda r: is_home(kube._api, r.namespace, r.name), workers=8)
+    doubted = {record for record, home in zip(records, proven, strict=True) if not home}
+
+    def needs_proof(orphan: Orphan) -> bool:
+        entry, record = orphan
+        notes = entry.object(kind_in(entry, None)).annotations
+        return any(key.startswith(PINS_ANNOTATION) for key in notes) or any(
+            other.name == record.name and other is not record for other in found.records
+        )
+
+    said = (
+        "anyone who may write Secrets in {0} could have recorded it, and nothing shows that the "
+        "controller has run there. If it has, pass --recorded-in {0}"
+    )
+    return [
+        (orphan, said.format(orphan.record.namespace))
+        for orphan in orphans
+        if orphan.record in doubted and needs_proof(orphan)
+    ]
 
 
 async def forget(orphans: Collection[Orphan]) -> None:

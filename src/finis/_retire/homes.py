@@ -8,9 +8,10 @@ from contextlib import suppress
 from finis._base.errors import Error, Forbidden
 from finis._base.objects import Object
 from finis._controller.controller import Controller
-from finis._controller.revisions import Revision, Revisions
+from finis._controller.revisions import Revisions
 from finis._kube.api import Api
 from finis._kube.concurrency import each
+from finis._loop.record.home import Revision
 from finis.names import RECORDS_LABEL
 
 

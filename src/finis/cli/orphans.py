@@ -32,6 +32,12 @@ if TYPE_CHECKING:
 @click.option("--clean-up", is_flag=True, help="Run their cleanups, here.")
 @click.option("--forget", is_flag=True, help="Drop them, and leave what they stood for.")
 @click.option(
+    "--recorded-in",
+    metavar="NS",
+    multiple=True,
+    help="Believe the record in this namespace, where the controller has run.",
+)
+@click.option(
     "--timeout",
     type=options.DURATION,
     default="5m",
@@ -49,6 +55,7 @@ def command(
     names: tuple[str, ...],
     clean_up: bool,
     forget: bool,
+    recorded_in: tuple[str, ...],
     timeout: float,
     dry_run: bool,
     yes: bool,
@@ -88,8 +95,11 @@ def command(
         forgotten: list[Orphan] = []
         listed = [orphan.entry for orphan in chosen]
         if clean_up:
+            for orphan, why in await orphans.unproven(kube, found, chosen, recorded_in):
+                outcome.refused.append((orphan.entry, why))
+                chosen.remove(orphan)
             reasons = await cleaning.refusals(kube, chosen)
-            outcome.refused = [(e, reasons[e.uid]) for e in listed if e.uid in reasons]
+            outcome.refused += [(e, reasons[e.uid]) for e, _ in chosen if e.uid in reasons]
             chosen = [orphan for orphan in chosen if orphan.entry.uid not in reasons]
         if chosen and (clean_up or forget):
             what = "Run the cleanup of" if clean_up else "Forget, with no cleanup,"

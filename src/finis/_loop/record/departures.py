@@ -152,6 +152,7 @@ class Departures:
             body["metadata"]["finalizers"] = list(dict.fromkeys([*names, *state.finalizers]))
             entry = entry_for(self._name, "orphan", Object.from_dict(body, state.kind), names)
         now = self._api.transport.server_now().replace(microsecond=0)
+        await self._record.vouch()
         self._record.put(replace(entry, since=now, reason=reason))
         kept = "`finis orphans` lists it"
         try:

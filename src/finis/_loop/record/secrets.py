@@ -6,6 +6,7 @@ import asyncio
 import base64
 import time
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from finis._base.resource import Resource
 from finis._kube.api import Api
 from finis._kube.concurrency import each
 from finis._loop.record.entries import Entry, Id, empty_secret, pack, secret_names, unpack
+from finis._loop.record.home import mark_home, unmark_home
 from finis.kinds import Secret
 from finis.names import RECORD_KEY, RECORD_LABEL
 
@@ -73,6 +75,7 @@ class Record:
         self._turn = asyncio.Lock()
         self._free_at = 0.0
         self._said = ""
+        self._vouched = False
 
     def __iter__(self) -> Iterator[Entry]:
         return filter(None, [self.get(id_) for id_ in self._homes.keys() | self._changes.keys()])
@@ -141,11 +144,21 @@ class Record:
             if failure := batch.failures.get(id_):
                 raise Error(str(failure))
 
+    async def vouch(self) -> None:
+        """Try to show `finis orphans` that the controller itself keeps this record."""
+        if not self._vouched:
+            with suppress(Error):
+                await mark_home(self._api, self.namespace, self.name)
+                self._vouched = True
+
     async def remove(self) -> None:
         """Delete its Secrets, unless any has entries."""
         async with self._turn:
             await each(self._pages, self._read)
-            for page in () if any(self) else self._pages:
+            if any(self):
+                return
+            await unmark_home(self._api, self.namespace, self.name)
+            for page in self._pages:
                 if (found := await self._api.find(SECRETS, self.namespace, page.name)) and (
                     RECORD_KEY not in found.get("data", {})
                 ):
