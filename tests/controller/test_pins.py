@@ -155,3 +155,24 @@ async def test_a_pin_whose_reply_is_lost_keeps_its_first_value(rig):
     records = [r for r in await rig.kube.list(Revision) if widget.uid in r.name]
     assert lost.hits == 1 and len(databases.made["w"]) == 1
     assert widget.status["name"] in str(dict(records[0].annotations))
+
+
+async def test_a_pin_that_was_replaced_from_another_home_is_not_overruled(rig, monkeypatch):
+    monkeypatch.setattr(memos, "_POLL_SECONDS", 0.05)
+    databases, away = Databases(), f"{rig.namespace}-away"
+    await rig.kube.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": away}})
+
+    async def migrate(obj, ctx):
+        ctx.status["name"] = ctx.pin("name", f"{ctx.pinned('name')}-new", replace=True)
+        raise finis.Wait("that is all", seconds=3600)
+
+    async with rig.running(databases.controller):
+        widget = await named(rig, await rig.make())
+    async with rig.running(controller(migrate, databases.drop), lease=f"{away}/test"):
+        moved = await rig.says(widget, "Waiting")
+    assert moved.status["name"] == f"{widget.status['name']}-new"
+    await rig.kube.delete(widget)
+    async with rig.running(databases.controller):
+        await obey(rig, await rig.says(widget, "Blocked", "no record"), 0)
+        await rig.gone(widget)
+    assert databases.dropped == [moved.status["name"]]

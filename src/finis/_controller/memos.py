@@ -93,7 +93,7 @@ class Memos:
             sections = {} if self._marker else mirrored(obj, self._controller)
         else:
             return obj
-        return annotated(obj, stale_mirrors(obj, self._controller, sections))
+        return annotated(obj, self._stale(obj, sections))
 
     def trust(self, obj: Object) -> None:
         """Take its annotations for the truth, unless there is a record."""
@@ -108,7 +108,7 @@ class Memos:
             self.trust(obj)
         elif obj.uid in self._records or any(key in obj.annotations for key in self._keys):
             record = self._records.get(obj.uid)
-            if stale_mirrors(obj, self._controller, record.sections if record else {}):
+            if self._stale(obj, record.sections if record else {}):
                 await self._judge(obj)
                 await self._mirror(subject)
         self._doubted.pop(obj.uid, None)
@@ -156,14 +156,15 @@ class Memos:
         mirror = mirror_of(obj, key)
         original = self._records.get(mirror.uid) if mirror else None
         paths = {mirror.uid: original.path} if mirror and original else {}
-        doubt = doubt_about(obj, self._controller, record.sections if record else None, paths)
+        known = record.sections if record else None
+        doubt = doubt_about(obj, self._controller, known, paths, self._revisions.home)
         if doubt is None:
             return
         # Where only the operator's administrator can write, or a tenant could accept a forgery.
         place, consent = self._marker or obj, ACCEPT_ANNOTATION + obj.uid
         token = digest(obj.annotations[key])
         if mirror and place.annotations.get(consent) == token:
-            pins = {**mirror.values, **self.of(obj.uid, PINS_ANNOTATION)}
+            pins = {**self.of(obj.uid, PINS_ANNOTATION), **mirror.values}
             await self._put(obj, {PINS_ANNOTATION: pins})
             return
         self._doubted[obj.uid] = Key.of(obj)
@@ -173,12 +174,15 @@ class Memos:
         ways.append(f"To start afresh: `{kubectl('annotate', obj, f'{key}-')}`")
         raise Blocked(f"{_SAID[doubt]}. {' '.join(ways)}")
 
+    def _stale(self, obj: Object, sections: Sections) -> dict[str, str | None]:
+        return stale_mirrors(obj, self._controller, sections, self._revisions.home)
+
     async def _mirror(self, subject: Subject) -> None:
         record = self._records.get(subject.obj.uid)
         sections = record.sections if record else {}
-        if texts := stale_mirrors(subject.obj, self._controller, sections):
+        if texts := self._stale(subject.obj, sections):
             await subject.annotate(texts)
-            if lost := stale_mirrors(subject.obj, self._controller, sections):
+            if lost := self._stale(subject.obj, sections):
                 raise Blocked(
                     f"the server did not keep the annotation {min(lost)}: look for an admission "
                     "webhook or policy that changes it"

@@ -26,6 +26,8 @@ class Mirror(msgspec.Struct, omit_defaults=True):
     values: dict[str, Any]
     # `namespace/name`. The first release did not write it.
     object: str = ""
+    # For pins: the namespace with the record that it shows.
+    home: str = ""
 
 
 class Doubt(Enum):
@@ -61,21 +63,25 @@ def read_record(obj: Object, annotation: str) -> dict[str, Any]:
     return mirror.values if mirror and mirror.uid == obj.uid else {}
 
 
-def mirror_texts(obj: Object, controller: str, sections: Sections) -> dict[str, str | None]:
+def mirror_texts(
+    obj: Object, controller: str, sections: Sections, home: str
+) -> dict[str, str | None]:
     """The annotations that show a record; None for each that should not be there."""
-    return {
-        prefix + controller: (
-            msgspec.json.encode(Mirror(obj.uid, dict(values), path_of(obj))).decode()
-            if (values := sections.get(prefix))
-            else None
-        )
-        for prefix in SECTIONS
-    }
+
+    def text(prefix: str) -> str | None:
+        if not (values := sections.get(prefix)):
+            return None
+        kept_in = home if prefix == PINS_ANNOTATION else ""
+        return msgspec.json.encode(Mirror(obj.uid, dict(values), path_of(obj), kept_in)).decode()
+
+    return {prefix + controller: text(prefix) for prefix in SECTIONS}
 
 
-def stale_mirrors(obj: Object, controller: str, sections: Sections) -> dict[str, str | None]:
+def stale_mirrors(
+    obj: Object, controller: str, sections: Sections, home: str
+) -> dict[str, str | None]:
     """Those of `mirror_texts` that the object does not show."""
-    texts = mirror_texts(obj, controller, sections)
+    texts = mirror_texts(obj, controller, sections, home)
     return {key: text for key, text in texts.items() if obj.annotations.get(key) != text}
 
 
@@ -91,7 +97,7 @@ def mirrored(obj: Object, controller: str, *, by_anyone: bool = False) -> Sectio
 
 
 def doubt_about(
-    obj: Object, controller: str, record: Sections | None, paths: Mapping[str, str]
+    obj: Object, controller: str, record: Sections | None, paths: Mapping[str, str], home: str
 ) -> Doubt | None:
     """None if the record, or its absence, may simply overrule the annotation of pins.
 
@@ -107,7 +113,10 @@ def doubt_about(
         was = mirror.object or paths.get(mirror.uid) or path_of(obj)
         return Doubt.RESTORED if not pinned and was == path_of(obj) else None
     if mirror.values.keys() <= pinned.keys():
-        return None
+        # The operator may have moved, replaced a pin, and come back to a record that is behind.
+        replaced = any(pinned[name] != value for name, value in mirror.values.items())
+        moved = mirror.home not in ("", home) and _manages(obj, controller, key)
+        return Doubt.UNPROVEN if replaced and moved else None
     # The extra pins may be a forger's, or those of a process that kept its records elsewhere.
     return Doubt.UNPROVEN if not pinned or _manages(obj, controller, key) else None
 
