@@ -119,3 +119,11 @@ def test_how_long_a_finalizer_has_been_on_is_never_overestimated(writers, second
     metadata = {"creationTimestamp": "2026-01-01T00:00:00Z", "managedFields": writers}
     obj = finis.Object.from_dict({"metadata": metadata}, ConfigMap)
     assert seconds_held(obj, ["ours"], datetime(2026, 1, 1, 0, 1, tzinfo=UTC)) == seconds
+
+
+def test_no_copy_of_a_secrets_data_is_recorded():
+    kept = {"example.com/retain": "true", "pins.finis.dev/c": '{"values":{"data":"disk-1"}}'}
+    copy = {"kopf.zalando.org/last-handled-configuration": '{"data": {"k": "aHVudGVyMg=="}}'}
+    metadata = {"name": "s", "uid": "u", "resourceVersion": "1", "annotations": kept | copy}
+    secret = finis.Object.from_dict({"metadata": metadata}, Secret)
+    assert entry_for("loop", "young", secret, []).object(Secret).annotations == kept

@@ -25,6 +25,7 @@ _MOST_STORED = 1_000_000
 _MOST_UNPACKED = 64 * 1024 * 1024
 _GZIP = 31
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+_COPY_OF_DATA = re.compile(r'"(data|stringData)"\s*:')
 
 State = Literal["young", "overtaken", "orphan"]
 
@@ -97,8 +98,12 @@ def entry_for(loop: str, state: State, obj: Object, finalizers: Sequence[str]) -
         body.pop(field, None)
     if obj.kind == Secret:
         body.pop("data", None)
-        # kubectl keeps a copy of the data there.
-        metadata["annotations"] = {k: v for k, v in obj.annotations.items() if k != _LAST_APPLIED}
+        # kubectl, kopf and the Metacontroller each keep a copy of the data in an annotation.
+        metadata["annotations"] = {
+            key: text
+            for key, text in obj.annotations.items()
+            if _is_note(key) or not (key == _LAST_APPLIED or _COPY_OF_DATA.search(text))
+        }
     api_version, kind, namespace, name, _ = obj.ref
     stored = msgspec.Raw(msgspec.json.encode(body))
     version, names = obj.resource_version, tuple(finalizers)
@@ -119,15 +124,17 @@ def with_notes_of(recorded: Object, state: Object, *, overrule: bool) -> Object:
     With `overrule` it loses any that it had itself. Its users' annotations always stay: one may
     say that the resource is to be kept.
     """
-
-    def is_note(key: str) -> bool:
-        return key.partition("/")[0].endswith(f".{PREFIX}")
-
-    notes = {key: text for key, text in recorded.annotations.items() if is_note(key)}
-    kept = {key: text for key, text in state.annotations.items() if not (overrule and is_note(key))}
+    notes = {key: text for key, text in recorded.annotations.items() if _is_note(key)}
+    kept = {
+        key: text for key, text in state.annotations.items() if not (overrule and _is_note(key))
+    }
     body = state.to_dict()
     body["metadata"]["annotations"] = notes | kept
     return Object.from_dict(body, state.kind)
+
+
+def _is_note(annotation: str) -> bool:
+    return annotation.partition("/")[0].endswith(f".{PREFIX}")
 
 
 def pack(entries: Iterable[Entry]) -> bytes | None:

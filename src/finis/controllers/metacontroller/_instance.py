@@ -167,7 +167,11 @@ class Instance:
         if not faults and memory.races < _QUIET_RACES:
             return finis.Conflict(f"sync {parent}", code=409, message=str(errors[0]))
         faults = faults or errors
-        said = "; ".join(str(fault) or type(fault).__name__ for fault in faults[:_ERRORS_NAMED])
+        # Tenants read the Event, and a text that is not ours may quote a child Secret.
+        said = "; ".join(
+            str(fault) if isinstance(fault, finis.Error) else type(fault).__name__
+            for fault in faults[:_ERRORS_NAMED]
+        )
         if len(faults) > _ERRORS_NAMED:
             said += f"; and {len(faults) - _ERRORS_NAMED} more"
         message = f"Sync error: {self.controller}: {said}"

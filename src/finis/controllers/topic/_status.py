@@ -66,9 +66,9 @@ async def report(outcome: finis.PassOutcome, kube: finis.Client) -> None:
     """Tell what a pass really stored, which its handler cannot know."""
     before, after, error = outcome.before, outcome.after, outcome.error
     if outcome.write_error:
-        await kube.event(before, "UpdateFailed", str(outcome.write_error), warning=True)
+        await kube.event(before, "UpdateFailed", _shown(outcome.write_error), warning=True)
     if error and not isinstance(error, finis.Wait):
-        await kube.event(before, "InternalError", str(error), warning=True)
+        await kube.event(before, "InternalError", _shown(error), warning=True)
     if before.finalizers != (after.finalizers if after else ()):
         edit = "Removed the finalizer of" if before.deleting else "Updated the finalizers of"
         await kube.event(before, "Updated", f"{edit} {before}")
@@ -79,3 +79,8 @@ async def report(outcome: finis.PassOutcome, kube: finis.Client) -> None:
     was_ready, is_ready = (truth(find(topic.status, "Ready")) for topic in (before, after))
     if is_ready and not was_ready and after.created:
         _ready_seconds.observe(max(0, (datetime.now(UTC) - after.created).total_seconds()))
+
+
+def _shown(error: Exception) -> str:
+    """Tenants read Events, and a library's text may quote a key. The log has all of it."""
+    return str(error) if isinstance(error, finis.Error) else type(error).__name__
