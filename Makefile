@@ -1,9 +1,9 @@
 # Needs only Python 3.11 or later. `make test PYTHON=python3.13` uses another interpreter, in a
 # virtual environment of its own. ARGS goes to pytest, or to the demo.
 PYTHON ?= python3
-WORKERS ?= 4
+WORKERS ?= 5
 SEED ?= 1
-PUBLIC := '' .sync .names .testing $(addprefix .controllers.,sweep release metacontroller topic)
+PUBLIC := '' .sync .kinds .names .testing $(addprefix .controllers.,sweep release metacontroller topic)
 # With no programs to find, a test that starts a control plane without saying so fails.
 QUICK = FINIS_PLANE_BIN=/nonexistent $(1)/pytest --quiet --numprocesses 3 --shuffle $(SEED) \
 	-m 'not plane and not long' $(ARGS)

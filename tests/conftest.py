@@ -25,11 +25,12 @@ settings.load_profile("finis")
 AMBIENT = ("KUBE", "GOOGLE_", "GCLOUD_", "CLOUDSDK_", "GCE_", "PUBSUB_", "PG", "XDG_")
 TERMINAL = {"NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "COLUMNS", "LINES"}
 # The folders that share a worker, and so a control plane, in lanes of about equal length. The rest
-# are the fourth. Fixed lanes make the order of tests on each plane the same in every run.
+# are the last. Fixed lanes make the order of tests on each plane the same in every run.
 LANES = [
-    {"deletion", "diagnosis", "kube", "client"},
+    {"deletion", "diagnosis"},
     {"controller", "metacontroller", "record"},
     {"loop", "run", "manifests", "topic", "release", "retire", "cli"},
+    {"sweep", "protect", "audit", "uninstall", "promises", "manual"},
 ]
 
 

@@ -9,7 +9,7 @@ PLANTS = ["leak", "stuck", "duplicate", "foreign", "no-lease"]
 PATIENCE = {"stuck": 10}
 LIVES, FAULTS = 16, 2
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.plane]
 
 
 def run(parts, lease_seconds, folder):
@@ -19,8 +19,13 @@ def run(parts, lease_seconds, folder):
 
 @pytest.fixture(scope="module")
 def faulted(tmp_path_factory):
-    parts = [Part(target, LIVES, FAULTS) for target in SHARES]
-    return run(parts, 15, tmp_path_factory.mktemp("faulted"))
+    # One process runs every replica's proxy. With all targets at once, beside the other tests, it
+    # falls so far behind that replicas lose their Leases.
+    results, targets = {}, list(SHARES)
+    for batch in (targets[:5], targets[5:]):
+        parts = [Part(target, LIVES, FAULTS) for target in batch]
+        results |= run(parts, 30, tmp_path_factory.mktemp("faulted"))
+    return results
 
 
 @pytest.fixture(scope="module")

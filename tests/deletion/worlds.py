@@ -1,10 +1,9 @@
 """Random clusters: a model that knows the truth, and copies of it on a real control plane."""
 
 import random
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from finis import NotFound
+from finis import ApiError
 from tests.deletion.scene import deployment, manifest, reference
 from tests.support import get, path_of, rule, unique
 
@@ -170,8 +169,11 @@ class Copy:
         return all(map(self.is_intact, needed))
 
     def _request(self, method, thing, body=None):
-        with suppress(NotFound):
+        try:
             self.plane.request(method, path_of(self.plane, self.stored[thing]), body)
+        except ApiError as error:
+            if error.code != 404:
+                raise
 
     def _name(self, thing):
         return f"{self.prefix}-{thing.name}"
