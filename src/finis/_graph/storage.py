@@ -54,9 +54,9 @@ def claim_of(volume: Object) -> Ref | None:
 
 
 def is_bound(volume: Object, claim: Object) -> bool:
+    if uid := dig(volume, "spec", _VOLUMES[volume.kind.group, volume.kind.kind][0], "uid"):
+        return bool(uid == claim.uid)
     bound = claim_of(volume)
-    if bound and bound.uid:
-        return bound.uid == claim.uid
     return bound is not None and (bound.namespace, bound.name) == (claim.namespace, claim.name)
 
 
