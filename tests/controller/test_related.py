@@ -90,14 +90,17 @@ async def test_a_kind_whose_version_is_dropped_does_not_read_as_empty(rig, contr
     await rig.kube.delete(CustomResourceDefinition, crd_name(kind))
 
 
-async def test_a_hold_recorded_on_a_kind_that_is_no_longer_read_just_ends(rig, caplog):
+async def test_a_hold_recorded_on_a_kind_that_is_no_longer_read_just_ends(rig, kubeconfig, caplog):
     widget = await rig.make(spec={"secret": "key"})
     await rig.kube.create(secret("key"))
     record = {"uid": widget.uid, "values": {"1": ["v1", "Service", rig.namespace, "old"]}}
-    annotations = {HOLDS_ANNOTATION + "test": json.dumps(record)}
-    await rig.kube.patch(widget, {"metadata": {"annotations": annotations}})
+    key = HOLDS_ANNOTATION + "test"
+    annotations = {key: json.dumps(record)}
+    # As the controller, or the annotation would not be believed.
+    async with finis.connect(kubeconfig, field_manager="test") as itself:
+        await itself.patch(widget, {"metadata": {"annotations": annotations}})
     async with rig.running(controller(holding, reads=[Secret])):
-        await rig.when(widget, lambda o: "Service" not in o.annotations[HOLDS_ANNOTATION + "test"])
+        await rig.when(widget, lambda o: "Service" not in o.annotations.get(key, "Service"))
         await rig.settled()
     assert "Service" not in caplog.text
 

@@ -265,3 +265,15 @@ def test_a_long_type_is_cut_in_the_name():
     resource = finis.Resource(finis.Kind(f"{'g' * 240}/v1", "Thing"), "things", True)
     prefix, _, digest = _rollout.revision_name(resource, "u", {}).partition("-")
     assert (len(prefix), digest) == (212, hashlib.sha1(b"u{}").hexdigest())
+
+
+def test_a_parent_is_finalized_in_a_namespace_that_takes_no_new_revision(rig):
+    roll(rig, "RollingRecreate", finalize={"finalized": True})
+    parent = rig.parent(spec={"image": "one", "replicas": 1})
+    updated(rig, parent, "OnLatestRevision")
+    rig.stop()
+    rig.plane.request("DELETE", f"/api/v1/namespaces/{rig.namespace}")
+    eventually(lambda: not rig.list("ControllerRevision"))
+    eventually(lambda: rig.field(parent, "metadata", "deletionTimestamp"))
+    rig.start()
+    eventually(lambda: rig.get("Widget", "p") is None)

@@ -47,7 +47,10 @@ def test_watch_follows_every_kind_by_metadata_alone(scene, proxy, journal, contr
     flags = ("--finalizer", OLD, "--finalizer", "*-protection", "--watch", "--journal", journal)
     assert "--yes" in cli("sweep", "cm", *flags, code=2, kubeconfig=proxy.kubeconfig).stderr
     scene.add("before", OLD, OTHER)
-    with start_finis("sweep", *flags, "--yes", kubeconfig=proxy.kubeconfig) as watching:
+    # A Lease would be watched whole.
+    with start_finis(
+        "sweep", *flags, "--yes", "--no-lease", kubeconfig=proxy.kubeconfig
+    ) as watching:
         eventually(lambda: scene.held("before") == [OTHER])
         scene.add("token", OLD, own, plural="secrets")
         eventually(lambda: scene.held("token", "secrets") == [own])

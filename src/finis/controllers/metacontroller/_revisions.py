@@ -114,7 +114,11 @@ async def save(
                 "ownerReferences": [owner_reference(parent)],
             }
             head = {"apiVersion": REVISION.api_version, "kind": REVISION.kind, "metadata": metadata}
-            await kube.create({**head, **fields})
+            try:
+                await kube.create({**head, **fields})
+            except finis.NamespaceTerminating:
+                # No rollout is left to keep track of, and the parent still has to be finalized.
+                return wrote
         elif not children and revision is not revisions[0]:
             await kube.delete(stored, if_unchanged=True)
             known.pop(stored.uid, None)
