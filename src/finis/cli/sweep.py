@@ -113,6 +113,8 @@ def command(
         serving.set_up_logging()
         agreed, namespace = connection.run(agree_to_watch)
         watching = loop(agreed, journal=journal, dry_run=dry_run)
+        if dry_run:  # A Lease is a write too, and could keep the real sweep standing by.
+            serving = serving._replace(no_lease=True)
         serving.run(connection, [watching], namespace=None if all_namespaces else namespace)
     else:
         connection.run(once, field_manager="finis-sweep")
