@@ -67,7 +67,8 @@ class Hook:
 @asynccontextmanager
 async def metacontroller(kubeconfig, name):
     command = Path(sys.executable).with_name("finis"), "metacontroller", "--log-level=warning"
-    flags = f"--kubeconfig={kubeconfig}", f"--target-label-selector=bench={name}"
+    # Every write is counted, and a Lease is renewed however idle the parents are.
+    flags = f"--kubeconfig={kubeconfig}", f"--target-label-selector=bench={name}", "--no-lease"
     process = await asyncio.create_subprocess_exec(*command, *flags)
     try:
         yield
