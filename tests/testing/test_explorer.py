@@ -242,7 +242,7 @@ async def test_an_object_that_exists_is_left_alone(disks, kube, kubeconfig, name
 def test_buckets_py_passes(finis_explore, tmp_path, monkeypatch):
     monkeypatch.setenv("BUCKETS_ROOT", str(tmp_path))
     result = finis_explore(example("buckets.py")["buckets"], SAMPLE, tmp_path.iterdir)
-    assert (result.faults, result.missed) == (25, 0)
+    assert (result.faults, result.missed) == (30, 0)
 
 
 def test_a_loop_is_explored_too(finis_explore):
