@@ -15,7 +15,6 @@ import pytest
 import trustme
 
 from finis.testing import FaultProxy
-from tests.controller.rig import is_record
 from tests.support import create, eventually, get, install_crd, new_namespace
 from tests.topic.pubsub import http
 from tests.topic.site import Site, conditions
@@ -108,7 +107,7 @@ def test_knative_is_found_and_mirrored_and_a_converged_topic_causes_no_write(sit
             eventually(lambda goal=goal: google.count("GET") >= goal)
         # By the clock, the process renews its Lease, and drops an object that is no longer young.
         writes = proxy.requests(verb="write", where=lambda r: r.resource != "leases")
-        assert [(r.method, r.path) for r in writes if not is_record(r)] == []
+        assert [(r.method, r.path) for r in writes if "/finis-topic-young-" not in r.path] == []
 
     site.secret()
     site.topic("orders")

@@ -15,7 +15,7 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import BinaryIO
 
-if sys.platform != "win32":
+with suppress(ImportError):  # Windows has none.
     import fcntl
 
 # The holder's watchdog touches the file four times a second while a handler runs.
@@ -77,7 +77,7 @@ def forget(identity: str) -> None:
 
 
 def _path(identity: str) -> Path:
-    if sys.platform == "win32":
+    if not sys.modules.get("fcntl"):
         raise OSError("there is no flock")
     name = blake2b(identity.encode(), digest_size=16).hexdigest()
     return Path(tempfile.gettempdir(), f"finis-{name}.lock")
