@@ -58,7 +58,8 @@ docs: $(VENV)/.dev
 bounds: $(BIN)/uv
 	mkdir -p build
 	$(BIN)/uv pip compile --quiet --group dev --constraint requirements.lock --no-deps \
-		--no-header --no-annotate | grep -vE '^(import-linter|kopf|mkdocs|zensical)' > build/tools.txt
+		--no-strip-extras --no-header --no-annotate \
+		| grep -vE '^(import-linter|kopf|mkdocs|zensical)' > build/tools.txt
 	set -e; for resolution in lowest-direct highest; do \
 		venv=$(CURDIR)/build/venv-$$resolution; \
 		$(BIN)/uv venv --quiet --clear --python $(BIN)/python $$venv; \

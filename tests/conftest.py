@@ -55,7 +55,9 @@ def pytest_collection_modifyitems(config, items):
 
         items.sort(key=lambda item: (place(item.nodeid.partition("::")[0]), place(item.nodeid)))
     for item in items:
-        if {"finis_plane", "own_plane"} & set(item.fixturenames):
+        if {"control_plane", "finis_kubeconfig", "finis_plane", "own_plane"} & set(
+            item.fixturenames
+        ):
             item.add_marker(pytest.mark.plane)
         lane = next(
             (n for n, lane in enumerate(LANES) if item.path.parent.name in lane), len(LANES)

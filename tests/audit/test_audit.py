@@ -28,6 +28,8 @@ from tests.support.pages import blocks
 
 RBAC = "rbac.authorization.k8s.io/v1"
 
+pytestmark = pytest.mark.plane
+
 
 @pytest.fixture(scope="module")
 def fresh():

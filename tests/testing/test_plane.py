@@ -139,6 +139,7 @@ def test_a_server_that_fails_is_named_with_its_log_and_leaves_nothing(tmp_path):
     assert not processes_in(tmp_path)
 
 
+@pytest.mark.plane
 def test_a_folder_in_use_is_left_alone(tmp_path):
     (tmp_path / "kubeconfig").write_text("mine")
     with pytest.raises(PlaneError, match="not empty"):
@@ -176,6 +177,7 @@ def test_plane_up_and_down(tmp_path):
     ],
 )
 def test_bad_settings_are_named_and_change_nothing(tmp_path, arguments, env, said):
+    env = {"FINIS_PLANE_BIN": "", **env}
     done = run_finis("plane", "up", tmp_path / "new", *arguments, env=env, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "")
     assert said in done.stderr
