@@ -7,7 +7,6 @@ import sys
 
 from bench import cache, lifecycle
 from bench.chart import draw
-from finis.testing import ControlPlane
 from tests.support import ROOT
 
 LIVES = 5000
@@ -29,7 +28,7 @@ def chart(lives):
 
 
 def main():
-    with ControlPlane(audit=True) as plane:
+    with lifecycle.new_plane() as plane:
         lifecycle.prepare(plane)
 
         def run(job, names, objects, realistic=False):

@@ -210,6 +210,12 @@ async def rounds(plane, name, objects):
         return {"mib_after_each_round": sizes}
 
 
+def new_plane():
+    """Together the jobs pass the server's limit on requests at once, and the floors never retry."""
+    unlimited = ["--max-mutating-requests-inflight=0", "--max-requests-inflight=0"]
+    return ControlPlane(audit=True, api_server_flags=unlimited)
+
+
 def prepare(plane):
     install_crd(plane, Thing.api_version, Thing.kind, collected=True)
 
@@ -225,7 +231,7 @@ def main():
     job = jobs[options.job]
     # The floors cannot tell an object that they have seen before from a new one.
     names = options.operators or (["finis", "kopf"] if job is restart else list(OPERATORS))
-    with ControlPlane(audit=True) as plane:
+    with new_plane() as plane:
         prepare(plane)
         if job in (life, restart):
             results = asyncio.run(together(job, plane, names, options.objects, options.realistic))
