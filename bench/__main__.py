@@ -19,9 +19,9 @@ def report(title, result):
     return result
 
 
-def chart(lives):
+def chart(lives, number):
     panels = {
-        f"{title}, {LIVES:,} lives": {name: life[figure] for name, life in lives.items()}
+        f"{title}, {number:,} lives": {name: life[figure] for name, life in lives.items()}
         for title, figure in (("CPU seconds", "cpu_s"), ("Peak MiB", "peak_mib"))
     }
     (ROOT / "docs/performance.svg").write_text(draw(panels))
@@ -35,7 +35,7 @@ def main():
             figures = asyncio.run(lifecycle.together(job, plane, names, objects, realistic))
             return report(f"{job.__name__}, {objects}{', realistic' * realistic}", figures)
 
-        chart(run(lifecycle.life, list(lifecycle.OPERATORS), LIVES))
+        chart(run(lifecycle.life, list(lifecycle.OPERATORS), LIVES), LIVES)
         run(lifecycle.life, list(lifecycle.OPERATORS), LIVES, realistic=True)
         run(lifecycle.restart, ["finis", "kopf"], 10_000)
         report("rounds", asyncio.run(lifecycle.rounds(plane, "finis", 250)))
