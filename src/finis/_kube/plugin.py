@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import base64
 import os
-from contextlib import suppress
 from datetime import datetime
 from subprocess import DEVNULL, PIPE
 from typing import Any
@@ -15,6 +14,7 @@ import msgspec
 from finis._base.errors import ConfigError
 from finis._kube import tls
 from finis._kube.kubeconfig import Cluster, Exec
+from finis._kube.subprocesses import kill
 
 _VERSIONS = ("client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1")
 # Long enough for a login in a browser; without a limit, a hung plugin would stall every request.
@@ -70,12 +70,7 @@ async def run(plugin: Exec, cluster: Cluster) -> Issued:
     except TimeoutError:
         raise failed(f"it gave no answer in {PATIENCE:g} s") from None
     finally:
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                process.kill()
-            # Bounded: wait() also waits for any child of the plugin that holds its output open.
-            with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), 1)
+        await kill(process)
     if process.returncode:
         raise failed(f"it ended with exit code {process.returncode}; see its own messages")
     try:

@@ -11,7 +11,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from finis._deletion.files import Named, named_in
 from finis._deletion.sources import read_text
 from finis._kube.api import Api
 from finis._kube.concurrency import each
+from finis._kube.subprocesses import kill
 from finis._uninstall.relay import Relay
 
 # helm has no command for the files of a chart's crds/ folder.
@@ -139,12 +140,7 @@ class Helm:
         try:
             output, said = await process.communicate()
         finally:
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    process.kill()
-                # Bounded: wait() also waits for any child of a wrapper that holds its output open.
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(process.wait(), 1)
+            await kill(process)
         if process.returncode:
             text = re.sub(r"http://127\.0\.0\.1:\d+/\w+", "", said.decode(errors="replace"))
             why = text.rpartition("Error: ")[2].strip() or f"exit code {process.returncode}"
