@@ -114,7 +114,7 @@ async def test_before_send_can_stop_a_retry(faulty, proxy):
 
 
 @pytest.mark.parametrize("method", ["PUT", "DELETE", "PATCH"])
-async def test_aiohttp_sends_nothing_again_by_itself(faulty, proxy, method):
+async def test_nothing_is_sent_again_unasked(faulty, proxy, method):
     path = f"/api/v1/namespaces/{faulty.namespace}/configmaps/a"
     await faulty.create(config_map("a"))
     body = json.dumps(config_map("a") if method == "PUT" else {}).encode()

@@ -222,6 +222,8 @@ def known_finalizer(finalizer: str, kind: str | None = None) -> KnownFinalizer |
     """
     for row in TABLE:
         applies = not (kind and row.kinds) or kind in row.kinds
-        if applies and any(fnmatchcase(finalizer, pattern) for pattern in row.patterns):
+        # Most are ruled out by their start, which spares a command the compiling of them all.
+        alike = (one for one in row.patterns if finalizer.startswith(one.partition("*")[0]))
+        if applies and any(fnmatchcase(finalizer, pattern) for pattern in alike):
             return row
     return None

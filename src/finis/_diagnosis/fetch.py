@@ -22,7 +22,7 @@ from finis._graph.fields import trim
 from finis._graph.inquiry import Answer, DryRun, Evidence, Get, Listing, Missing, Scan
 from finis._kube.api import Api
 from finis._kube.concurrency import each
-from finis._kube.scan import scan, scannable
+from finis._kube.scan import listable, scan
 
 T = TypeVar("T")
 
@@ -183,7 +183,8 @@ class _Gatherer:
     async def _scans(self, namespaces: list[str | None]) -> None:
         if not namespaces:
             return
-        resources, broken = await scannable(self._api)
+        served, broken = await self._api.discovery.resources()
+        resources = listable(served)
         everywhere = Scan(None)
         wide = None in namespaces or len(namespaces) > _FEW_NAMESPACES
         if wide and everywhere not in self._answers:

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from multidict import CIMultiDict
-
 from finis._base.errors import ConfigError
 from finis._kube import kuberc, plugin, tls
 from finis._kube.config import Config
@@ -25,6 +23,8 @@ _AHEAD = 60.0
 # A credential is last used this long before its end, so that it does not expire in flight.
 _MARGIN = 2.0
 
+Headers = list[tuple[str, str]]
+
 
 @dataclass(eq=False, repr=False, slots=True)
 class Identity:
@@ -34,19 +34,19 @@ class Identity:
     time: laptops sleep.
     """
 
-    common: CIMultiDict[str]
-    tls: ssl.SSLContext | bool
+    common: Headers
+    tls: ssl.SSLContext | None
     until: float
     usable: float = 0
-    _built: dict[tuple[str, str | None], CIMultiDict[str]] = field(default_factory=dict)
+    _lines: dict[tuple[str, str | None], bytes] = field(default_factory=dict)
 
-    def headers(self, accept: str, content_type: str | None) -> CIMultiDict[str]:
-        headers = self._built.get((accept, content_type))
-        if headers is None:
-            headers = self._built[accept, content_type] = CIMultiDict(self.common, Accept=accept)
-            if content_type:
-                headers["Content-Type"] = content_type
-        return headers
+    def headers(self, accept: str, content_type: str | None) -> bytes:
+        """As they are sent."""
+        if (lines := self._lines.get((accept, content_type))) is None:
+            pairs = [*self.common, ("Accept", accept), ("Content-Type", content_type)]
+            text = "".join(f"{name}: {value}\r\n" for name, value in pairs if value)
+            lines = self._lines[accept, content_type] = text.encode()
+        return lines
 
 
 class Credentials:
@@ -100,7 +100,7 @@ class Credentials:
         cluster, user, old = self._config.cluster, self._config.user, self._identity
         if self._config.server.scheme == "http":
             # Like kubectl, send no credentials in the clear.
-            return old or Identity(self._common, True, math.inf)
+            return old or Identity(self._common, None, math.inf)
         until = time.time() + REREAD
         provider = None if user.token or user.token_file or user.username else user.auth_provider
         if provider and provider.name == "oidc":
@@ -142,8 +142,9 @@ class Credentials:
     ) -> Identity:
         cluster, old = self._config.cluster, self._identity
         material = (tls.authority(cluster), certificate, key)
+        headers = self._common + [("Authorization", authorization)] * bool(authorization)
         if old and material == self._material:
-            if old.common.get("Authorization", "") == authorization:
+            if old.common == headers:
                 old.until = until
                 return old
             # Connections are pooled by context, so keeping it keeps them.
@@ -152,9 +153,6 @@ class Credentials:
             verify = not cluster.insecure_skip_tls_verify
             context = tls.context(material[0], verify=verify, certificate=certificate, key=key)
             self._material = material
-        headers = self._common.copy()
-        if authorization:
-            headers["Authorization"] = authorization
         return Identity(headers, context, until)
 
 
@@ -199,7 +197,7 @@ def _bearer(token: str, whose: str) -> str:
     return f"Bearer {token}"
 
 
-def _common_headers(config: Config) -> CIMultiDict[str]:
+def _common_headers(config: Config) -> Headers:
     user = config.user
     pairs = [("Impersonate-User", user.as_user), ("Impersonate-Uid", user.as_uid)]
     pairs += [("Impersonate-Group", group) for group in user.as_groups]
@@ -208,7 +206,6 @@ def _common_headers(config: Config) -> CIMultiDict[str]:
     for _, value in pairs:
         if not value.isprintable():
             raise ConfigError(f"cannot impersonate {value!r}: it holds a control character")
-    headers = CIMultiDict((name, value) for name, value in pairs if value)
-    headers["User-Agent"] = "finis"
-    headers["Accept-Encoding"] = "identity" if config.cluster.disable_compression else "gzip"
-    return headers
+    encoding = "identity" if config.cluster.disable_compression else "gzip"
+    pairs += [("User-Agent", "finis"), ("Accept-Encoding", encoding)]
+    return [(name, value) for name, value in pairs if value]

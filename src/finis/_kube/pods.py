@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlencode
 
-import aiohttp
 import msgspec
 
 from finis import kinds
@@ -69,44 +66,36 @@ async def run_command(
     stderr: Callable[[bytes], object],
 ) -> int:
     """Run it once, and return its exit code."""
+    from finis._kube.websocket import converse  # Few programs need its library.
+
     # Not the arguments, which may hold a password.
     what = f"run {printable(command[0])} in {pod}"
     query = [("container", container), ("stdout", "true"), ("stderr", "true")]
     query += [("stdin", "true")] * bool(stdin) + [("command", word) for word in command]
-    async with await api.transport.websocket(
+    outcome = bytearray()
+    sinks = {_STDOUT: stdout, _STDERR: stderr, _OUTCOME: outcome.extend}
+
+    def take(message: bytes) -> None:
+        if sink := sinks.get(message[:1]):
+            sink(message[1:])
+
+    async with api.transport.websocket(
         f"{await _path(api, pod, 'exec')}?{urlencode(query)}",
         what=what,
         # Only version 5, from Kubernetes 1.30, can tell the command that its input has ended.
         protocol=f"v{5 if stdin else 4}.channel.k8s.io",
         before_send=api.observer.before_write if api.observer else None,
-    ) as socket:
-        # Beside the reading: a command may not take more input until its output is read.
-        feeding = asyncio.create_task(_feed(socket, stdin))
-        outcome = bytearray()
-        sinks = {_STDOUT: stdout, _STDERR: stderr, _OUTCOME: outcome.extend}
-        try:
-            # To the end, since output may still follow the outcome.
-            async for message in socket:
-                if message.type is aiohttp.WSMsgType.BINARY and message.data[:1] in sinks:
-                    sinks[message.data[:1]](message.data[1:])
-        finally:
-            feeding.cancel()
-            await asyncio.wait([feeding])
+    ) as connection:
+        # To the end, since output may still follow the outcome.
+        await converse(connection, _input(stdin), take)
     return _exit_code(outcome, what)
 
 
-async def _feed(socket: aiohttp.ClientWebSocketResponse, stdin: bytes) -> None:
-    # A command need not read all of its input, and the reader notices a lost connection.
-    with suppress(OSError, aiohttp.ClientError):
-        for start in range(0, len(stdin), _PIECE):
-            await socket.send_bytes(_STDIN + stdin[start : start + _PIECE])
-        if stdin:
-            await socket.send_bytes(_CLOSE + _STDIN)
-        # Balancers drop a silent connection. Not aiohttp's heartbeat, which would give up on a
-        # server whose answer waits behind input that the command is slow to read.
-        while True:
-            await asyncio.sleep(20)
-            await socket.ping()
+def _input(stdin: bytes) -> Iterator[bytes]:
+    for start in range(0, len(stdin), _PIECE):
+        yield _STDIN + stdin[start : start + _PIECE]
+    if stdin:
+        yield _CLOSE + _STDIN
 
 
 def _exit_code(body: bytearray, what: str) -> int:

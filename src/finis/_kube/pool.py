@@ -2,122 +2,68 @@
 
 from __future__ import annotations
 
-import asyncio
-import select
-import socket
 import ssl
-from typing import Any
-from weakref import WeakSet
+import time
+from collections import deque
 
-import aiohttp
-from aiohttp.client_proto import ResponseHandler
-from aiohttp.connector import Connection
-from yarl import URL
+from finis._kube.route import Route
+from finis._kube.wire import Connection, NoAnswer
 
-# Probes keep NAT entries alive, and find a vanished peer within about half a minute.
-_KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+# Less than load balancers allow, which may drop an idle connection without a word.
+_IDLE_SECONDS = 15
 
 
-class Pool(aiohttp.TCPConnector):
-    def __init__(self) -> None:
-        # No limit here: the transport queues, so that it knows when a request is really sent.
-        super().__init__(
-            limit=0, socket_factory=lambda address: _probed(socket.socket(*address[:3]))
-        )
-        self._trusted: WeakSet[ResponseHandler] = WeakSet()
-        self._stale: WeakSet[ResponseHandler] = WeakSet()
+class Pool:
+    """It has no limit: the transport queues, so that it knows when a request is really sent."""
+
+    def __init__(self, route: Route) -> None:
+        self.closed = False
+        self._route = route
+        self._tls: ssl.SSLContext | None = None
+        # With the time at which each came back, the latest last.
+        self._idle: deque[tuple[float, Connection]] = deque()
+        # Those in use, each with whether it may be used again.
+        self._busy: dict[Connection, bool] = {}
+
+    async def take(
+        self, tls: ssl.SSLContext | None, deadline: float, *, writing: bool
+    ) -> Connection:
+        """A connection, to be handed to `give_back` however its request ends."""
+        if tls is not self._tls:
+            self._tls = tls
+            self.discard_open()
+        idle, long_ago = self._idle, time.monotonic() - _IDLE_SECONDS
+        while idle and idle[0][0] < long_ago:
+            idle.popleft()[1].close()
+        while idle:
+            _, connection = idle.pop()
+            # A read can simply be sent again, so it is spared the system call.
+            if connection.is_idle and not (writing and connection.was_hung_up()):
+                break
+            connection.close()
+        else:
+            if self.closed:
+                raise NoAnswer("the client is closed", lasting=True)
+            connection = await self._route.connect(tls, deadline)
+            if self.closed:
+                connection.close()
+        self._busy[connection] = tls is self._tls
+        return connection
+
+    def give_back(self, connection: Connection) -> None:
+        if self._busy.pop(connection) and connection.is_idle:
+            self._idle.append((time.monotonic(), connection))
+        else:
+            connection.close()
 
     def discard_open(self) -> None:
         """One connection was lost. Those that are open now have probably shared its fate."""
-        self._stale |= self._trusted
-        self._trusted.clear()
+        self._busy = dict.fromkeys(self._busy, False)
+        while self._idle:
+            self._idle.pop()[1].close()
 
-    async def connect(self, req: aiohttp.ClientRequest, *args: Any, **kwargs: Any) -> Connection:
-        while True:
-            connection = await super().connect(req, *args, **kwargs)
-            protocol = connection.protocol
-            assert protocol is not None
-            if protocol in self._trusted:
-                # A read can simply be sent again, so it is spared the system call.
-                if req.method == "GET" or not _was_closed(connection):
-                    return connection
-            elif protocol not in self._stale:
-                self._trusted.add(protocol)
-                return connection
-            if connection.transport:
-                connection.transport.abort()
+    def close(self) -> None:
+        self.closed = True
+        self.discard_open()
+        for connection in self._busy:
             connection.close()
-
-
-class SocksPool(Pool):
-    """Through a SOCKS5 proxy. Not aiohttp-socks, which drops the TLS server name."""
-
-    def __init__(self, proxy: URL) -> None:
-        super().__init__()
-        self._socks = proxy
-
-    # aiohttp has no public way to take a socket that is already connected. If it stopped calling
-    # this, requests would go around the proxy, and `test_a_socks_proxy` would fail.
-    async def _create_connection(
-        self, req: aiohttp.ClientRequest, traces: Any, timeout: aiohttp.ClientTimeout
-    ) -> ResponseHandler:
-        from python_socks import ProxyError, ProxyType
-        from python_socks.async_.asyncio import Proxy
-
-        loop, url, host = asyncio.get_running_loop(), self._socks, req.url.raw_host or ""
-        tls = req.ssl if isinstance(req.ssl, ssl.SSLContext) else None
-        # The proxy resolves names: behind a bastion, only it can.
-        proxy = Proxy(
-            ProxyType.SOCKS5, url.raw_host or "", url.port or 1080, url.user, url.password, True
-        )
-        try:
-            async with asyncio.timeout(timeout.sock_connect):
-                _, protocol = await loop.create_connection(
-                    lambda: ResponseHandler(loop),
-                    sock=_probed(await proxy.connect(host, req.url.port or 443)),
-                    ssl=tls,
-                    server_hostname=(req.server_hostname or host) if tls else None,
-                )
-                return protocol
-        except ssl.SSLCertVerificationError as error:
-            raise aiohttp.ClientConnectorCertificateError(req.connection_key, error) from None
-        except TimeoutError:
-            raise
-        except OSError as error:
-            raise aiohttp.ClientConnectorError(req.connection_key, error) from None
-        except (ProxyError, ValueError) as error:
-            refusal = OSError(f"the proxy refuses: {error}")
-            raise aiohttp.ClientConnectorError(req.connection_key, refusal) from None
-
-
-async def send_once(
-    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-) -> aiohttp.ClientResponse:
-    """A middleware. On these errors aiohttp would send a PUT or a DELETE again by itself, though
-    the Lease may have been lost since the first copy."""
-    try:
-        return await send(request)
-    except aiohttp.ClientConnectorError:
-        raise
-    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-        raise aiohttp.ClientConnectionError from error
-
-
-def _was_closed(idle: Connection) -> bool:
-    """Whether the peer has hung up, though a busy event loop has not noticed yet."""
-    sock = idle.transport.get_extra_info("socket") if idle.transport else None
-    if sock is None or sock.fileno() < 0:
-        return True
-    if not hasattr(select, "poll"):
-        return bool(select.select([sock], [], [], 0)[0])
-    poll = select.poll()
-    poll.register(sock.fileno(), select.POLLIN)
-    return bool(poll.poll(0))
-
-
-def _probed(sock: socket.socket) -> socket.socket:
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for option, value in _KEEPALIVE.items():
-        if hasattr(socket, option):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
-    return sock

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-
-import aiohttp
+from datetime import UTC, datetime
+from functools import lru_cache
 
 from finis._base.errors import ApiError
 from finis._base.text import printable
 from finis._kube.status import failure, is_budget_refusal
+from finis._kube.wire import Connection
 
 RETRIES = 4
 _RETRIES_WHEN_THROTTLED = 10
 _WARNING = re.compile(r'299 \S+ "((?:[^"\\]|\\.)*)"')
 
 
-def refusal(what: str, reply: aiohttp.ClientResponse, content: bytes, sensitive: bool) -> ApiError:
+def refusal(what: str, reply: Connection, content: bytes, sensitive: bool) -> ApiError:
     if 300 <= reply.status < 400:
         message = "the server redirects elsewhere; put the API server's own URL in the kubeconfig"
         return ApiError(what, code=reply.status, message=message)
@@ -26,40 +27,34 @@ def refusal(what: str, reply: aiohttp.ClientResponse, content: bytes, sensitive:
     return error
 
 
-def retries_after(error: ApiError, reply: aiohttp.ClientResponse, repeatable: bool) -> int:
+def retries_after(error: ApiError, reply: Connection, repeatable: bool) -> int:
     if is_budget_refusal(error):
         return 0
     # Turned away unread, as by a server that is shutting down. A 500 or a 504 may also carry
     # Retry-After, but comes of a time-out, after which a write may still land.
-    if error.code == 429 or (error.code == 503 and "Retry-After" in reply.headers):
+    if error.code == 429 or (error.code == 503 and b"retry-after" in reply.headers):
         return _RETRIES_WHEN_THROTTLED
     # A webhook that is down stays down, and each attempt may wait out its whole time limit.
     passing = error.code in (500, 502, 503, 504) and "webhook" not in error.message
     return RETRIES if repeatable and passing else 0
 
 
-def retry_after(reply: aiohttp.ClientResponse) -> float:
-    seconds = reply.headers.get("Retry-After", "")
+def retry_after(reply: Connection) -> float:
+    seconds = reply.header("Retry-After")
     return float(seconds) if seconds.isdecimal() else 0.0
 
 
-def warnings(reply: aiohttp.ClientResponse) -> Iterator[str]:
-    for header in reply.headers.getall("Warning", ()):
-        for quoted in _WARNING.findall(header):
-            yield printable(re.sub(r"\\(.)", r"\1", quoted))
+def warnings(reply: Connection) -> Iterator[str]:
+    for quoted in _WARNING.findall(reply.header("Warning")):
+        yield printable(re.sub(r"\\(.)", r"\1", quoted))
 
 
-class NotUpgraded(Exception):
-    def __init__(self, reply: aiohttp.ClientResponse, content: bytes) -> None:
-        self.reply, self.content = reply, content
+@lru_cache(maxsize=1)
+def moment(date: bytes) -> datetime | None:
+    """The time in a Date header."""
+    from email.utils import parsedate_to_datetime  # Slow to import, and a delete never asks.
 
-
-async def upgraded(
-    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-) -> aiohttp.ClientResponse:
-    """A middleware for WebSockets: aiohttp would follow a redirect, and drop a refusal's body."""
-    reply = await send(request)
-    if reply.status != 101:
-        async with reply:
-            raise NotUpgraded(reply, await reply.read())
-    return reply
+    try:
+        return parsedate_to_datetime(date.decode()).astimezone(UTC)
+    except ValueError:
+        return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from finis._base.errors import ApiError, Expired, NotServed, Unauthorized, Unreachable
@@ -98,15 +98,18 @@ async def scannable(
             break
         if not await patience.wait():
             raise ApiError("list the cluster's kinds", code=503, message=STILL_STARTING.reason)
+    return listable(served, namespaced_only=namespaced_only), list(unseen)
+
+
+def listable(served: Sequence[Resource], *, namespaced_only: bool = False) -> list[Resource]:
     names = {resource.name for resource in served}
-    resources = [
+    return [
         resource
         for resource in served
         if {"list", "delete"} <= resource.verbs
         and (resource.namespaced or not namespaced_only)
         and _ALIASES.get(resource.name) not in names
     ]
-    return resources, list(unseen)
 
 
 async def _read(

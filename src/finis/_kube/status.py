@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
 from http import HTTPStatus
 from typing import Any
 
-import aiohttp
 import msgspec
 
 from finis._base import errors
@@ -71,32 +69,6 @@ def failure(what: str, code: int, body: bytes, *, sensitive: bool = False) -> Ap
         message=printable(status.message),
         details=status.details,
     )
-
-
-def explain(fault: Exception, waited: float) -> str:
-    """Why no answer came. Never aiohttp's own words, which can quote headers and proxy URLs."""
-    if isinstance(fault, aiohttp.ClientConnectorCertificateError):
-        why = getattr(fault.certificate_error, "verify_message", "")
-        fix = "tls-server-name" if "mismatch" in why else "certificate-authority"
-        return f"its certificate is not trusted ({why.rstrip('.')}); check the kubeconfig's {fix}"
-    if isinstance(fault, aiohttp.ClientHttpProxyError):
-        return f"the proxy answered HTTP {fault.status}; check proxy-url, HTTPS_PROXY and NO_PROXY"
-    if isinstance(fault, aiohttp.ClientSSLError):
-        return f"the TLS handshake failed ({getattr(fault.os_error, 'reason', fault.os_error)})"
-    if isinstance(fault, aiohttp.ClientConnectorDNSError):
-        return f"the name {fault.host} does not resolve"
-    if isinstance(fault, aiohttp.ClientConnectorError):
-        if (fault.errno or 0) <= 0:
-            return str(fault.os_error) or "the connection was closed at once"
-        why = os.strerror(fault.errno or 0).lower()
-        return f"{why}; is the cluster running, and is this the right context?"
-    if isinstance(fault, aiohttp.ConnectionTimeoutError):
-        return "connecting timed out; check the network, and any VPN or proxy"
-    if isinstance(fault, TimeoutError):
-        return f"no answer in {waited:g} s"
-    if isinstance(fault, aiohttp.ClientResponseError):
-        return "the answer is not HTTP"
-    return "the connection was lost"
 
 
 def is_budget_refusal(error: ApiError) -> bool:

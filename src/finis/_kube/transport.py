@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import copy
 import logging
 import math
@@ -12,30 +13,24 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from email.utils import parsedate_to_datetime
 from functools import lru_cache, partial
 from urllib.parse import urlencode
 
-import aiohttp
-from yarl import URL
-
 from finis._base.backoff import backoff
-from finis._base.errors import ApiError, Error, Unreachable
+from finis._base.errors import ApiError, Error, InputError, Unreachable
 from finis._kube import replies, startup
 from finis._kube.auth import Credentials, Identity
 from finis._kube.config import Config
-from finis._kube.pool import Pool, SocksPool, send_once
-from finis._kube.proxy import proxy_for
+from finis._kube.pool import Pool
 from finis._kube.replies import RETRIES, refusal, retries_after, retry_after
-from finis._kube.status import explain
+from finis._kube.route import Route
 from finis._kube.throttle import Throttle
+from finis._kube.wire import Connection, NoAnswer
 
 JSON = "application/json"
 
 _log = logging.getLogger("finis")
-_FAULTS = (aiohttp.ClientError, OSError)
-_NOTHING_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-_LASTING = (aiohttp.ClientSSLError, aiohttp.ClientHttpProxyError)
+_FAULTS = (NoAnswer, TimeoutError)
 
 
 @dataclass(slots=True)
@@ -46,7 +41,7 @@ class _Shared:
     warned: set[str] = field(default_factory=set)
     counters: list[Callable[[str, int], None]] = field(default_factory=list)
     # The last Date header, and the monotonic time at which it first came.
-    date: str = ""
+    date: bytes = b""
     dated: float = 0.0
     answered: bool = False
     # Each lost connection may be a restart. How many there were, and how many there had been when
@@ -69,37 +64,32 @@ class Transport:
         on_warning: Callable[[str], None] | None = None,
     ) -> None:
         self.server = str(config.server).rstrip("/")
-        self._base, self._prefix = config.server, config.server.raw_path.rstrip("/")
         self.watch_timeout = watch_timeout
         self._timeout = request_timeout or math.inf
-        self._limits = aiohttp.ClientTimeout(
-            total=request_timeout or None, sock_connect=min(10, self._timeout * 0.9)
-        )
-        self._proxy = proxy = proxy_for(config.server, config.cluster.proxy_url, os.environ)
-        self._socks = proxy if proxy and proxy.scheme.startswith("socks") else None
-        secure = config.server.scheme == "https"
-        self._server_name = (secure and config.cluster.tls_server_name) or None
+        self._route = Route(config)
+        self._clock = asyncio.get_running_loop().time
         self._credentials = Credentials(config)
         self._shared = _Shared(on_warning or _log_warning)
         self._slots = asyncio.Semaphore(concurrency)
         self._throttle = throttle
-        self._sessions: list[aiohttp.ClientSession] = []
-        self._calls = self._session()
-        self._watches = self._session()
-        self._sockets = self._session(replies.upgraded)
+        self._pools: list[Pool] = []
+        self._calls, self._watches = self._pool(), self._pool()
 
     def for_lease(self) -> Transport:
         """The same connection with a queue and a pool of its own. It closes with this one."""
         other = copy.copy(self)
         other._slots = asyncio.Semaphore(4)
         other._throttle = None
-        other._calls = self._session()
+        other._calls = self._pool()
         return other
 
     async def close(self) -> None:
-        await asyncio.gather(
-            self._credentials.close(), *(session.close() for session in self._sessions)
-        )
+        for pool in self._pools:
+            pool.close()
+        await self._credentials.close()
+        # Sockets close at the event loop's next turn, and those under a proxy's TLS a turn later.
+        for _ in range(2):
+            await asyncio.sleep(0)
 
     def count_requests(self, counter: Callable[[str, int], None]) -> None:
         """Tell `counter` each attempt's method (or WATCH) and status, which is 0 for no answer."""
@@ -107,11 +97,9 @@ class Transport:
 
     def server_now(self) -> datetime:
         """The server's clock, to about a second; ours until the server has answered."""
-        try:
-            then = parsedate_to_datetime(self._shared.date).astimezone(UTC)
-        except ValueError:
-            return datetime.now(UTC)
-        return then + timedelta(seconds=time.monotonic() - self._shared.dated)
+        then = replies.moment(self._shared.date)
+        since = timedelta(seconds=time.monotonic() - self._shared.dated)
+        return then + since if then else datetime.now(UTC)
 
     async def has_started(self, what: str) -> bool:
         shared, losses = self._shared, self._shared.losses
@@ -142,39 +130,37 @@ class Transport:
         `sensitive`, errors and warnings leave out whatever could quote the body. `quiet` drops the
         server's warnings. A `probe` takes a 403 at its word, even after a lost connection.
         """
-        url = self._url(path, params)
+        target, pool, clock = self._target(path, params, what), self._calls, self._clock
         media_type = None if body is None else content_type
-        limits, deadline, failures, renewed = self._limits, 0.0, 0, False
+        deadline, failures, renewed = 0.0, 0, False
         error: ApiError | Unreachable
         while True:
             if self._throttle:
                 await self._throttle.take()
             async with self._slots:
-                identity = await self._credentials.current()
-                if before_send:
-                    before_send()
-                if not deadline:
-                    deadline = time.monotonic() + self._timeout
-                elif limits.total:
-                    left = max(deadline - time.monotonic(), min(1, self._timeout))
-                    limits = aiohttp.ClientTimeout(total=left, sock_connect=limits.sock_connect)
-                headers, recovered = identity.headers(accept, media_type), self._shared.recovered
+                identity, recovered = await self._credentials.current(), self._shared.recovered
+                deadline = deadline or clock() + self._timeout
+                limit = max(deadline, clock() + min(1, self._timeout))
+                headers = self._route.headers + identity.headers(accept, media_type)
                 try:
-                    async with await self._send(
-                        self._calls, method, url, identity, headers, body, limits, what
-                    ) as reply:
-                        content = await reply.read()
+                    reply = await pool.take(identity.tls, limit, writing=method != "GET")
+                    try:
+                        # After connecting, which may have taken the rest of a Lease.
+                        if before_send:
+                            before_send()
+                        reply.send(method, target, headers, body)
+                        content = await reply.whole(limit)
+                    finally:
+                        pool.give_back(reply)
                 except _FAULTS as fault:
-                    error = self._lost(self._calls, method, what, fault, self._timeout)
-                    safe = repeatable or isinstance(fault, _NOTHING_SENT)
+                    error = self._lost(pool, method, what, fault, self._timeout)
                     # A server that has never answered is more likely misnamed than restarting.
-                    retries = RETRIES if self._shared.answered else 1
-                    if not safe or isinstance(fault, _LASTING):
+                    retries, asked = RETRIES if self._shared.answered else 1, 0.0
+                    if not _may_retry(fault, repeatable):
                         retries = 0
-                    asked = 0.0
                 else:
                     self._note(method, reply)
-                    if not quiet:
+                    if not quiet and b"warning" in reply.headers:
                         self._warn(reply, what if sensitive else None)
                     if reply.status < 300:
                         return content
@@ -190,12 +176,12 @@ class Transport:
                 and self._may_be_starting(error, recovered)
             ):
                 # Even if it has started by now, it may not have when it refused.
-                if await self.has_started(what) and time.monotonic() < deadline:
+                if await self.has_started(what) and clock() < deadline:
                     continue
                 error, retries = startup.as_outage(error, what), RETRIES
             failures += 1
             pause = max(asked, backoff(failures, first=0.1, most=2))
-            if failures > retries or time.monotonic() + pause >= deadline:
+            if failures > retries or clock() + pause >= deadline:
                 raise error
             await asyncio.sleep(pause)
 
@@ -207,28 +193,17 @@ class Transport:
 
         Silence for `watch_timeout` seconds raises `Unreachable`.
         """
-        url = self._url(path, params)
-        silence = self.watch_timeout
-        limits = aiohttp.ClientTimeout(sock_connect=self._limits.sock_connect, sock_read=silence)
+        target, silence = self._target(path, params, what), self.watch_timeout
         identity, renewed = await self._credentials.current(), False
         while True:
-            headers, recovered = identity.headers(accept, None), self._shared.recovered
-            try:
-                # sock_read does not cover a proxy that accepts the connection and says nothing.
-                async with asyncio.timeout(silence):
-                    reply = await self._send(
-                        self._watches, "GET", url, identity, headers, None, limits, what
-                    )
-                if reply.status != 200:
-                    async with reply:
-                        content = await reply.read()
-            except _FAULTS as fault:
-                raise self._lost(self._watches, "WATCH", what, fault, silence) from None
-            self._note("WATCH", reply)
-            self._warn(reply, None)
-            if reply.status == 200:
-                break
-            error, refused = refusal(what, reply, content, False), identity
+            recovered, headers = self._shared.recovered, identity.headers(accept, None)
+            async with self._opened("GET", target, identity, headers, what, silence) as reply:
+                self._note("WATCH", reply)
+                self._warn(reply, None)
+                if reply.status == 200:
+                    yield partial(self._read, reply, what, silence)
+                    return
+                error, refused = await self._refusal(reply, what), identity
             if error.code == 401 and not renewed:
                 identity, renewed = await self._credentials.renew(refused), True
                 if identity is not refused:
@@ -238,128 +213,112 @@ class Transport:
             if not await self.has_started(what):
                 raise startup.as_outage(error, what)
 
-        async def read() -> bytes:
-            try:
-                return await reply.content.readany()
-            except _FAULTS as fault:
-                raise self._lost(self._watches, None, what, fault, silence) from None
-
-        try:
-            yield read
-        finally:
-            # Unless the stream has ended. A polite TLS shutdown would wait on a dead peer, or
-            # outlive the event loop.
-            if reply.connection and reply.connection.transport:
-                reply.connection.transport.abort()
-            reply.release()
-
+    @asynccontextmanager
     async def websocket(
         self, path: str, *, what: str, protocol: str, before_send: Callable[[], None] | None
-    ) -> aiohttp.ClientWebSocketResponse:
+    ) -> AsyncIterator[Connection]:
         """Opening one starts a command, so it is tried again only after a 401."""
+        target = self._target(path, None, what)
+        upgrade = (
+            "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+            f"Sec-WebSocket-Key: {base64.b64encode(os.urandom(16)).decode()}\r\n"
+            f"Sec-WebSocket-Protocol: {protocol}\r\n"
+        ).encode()
         identity, renewed = await self._credentials.current(), False
         while True:
-            if before_send:
-                before_send()
-            try:
-                async with asyncio.timeout(self._limits.total):
-                    return await self._sockets.ws_connect(
-                        self._url(path, None),
-                        protocols=[protocol],
-                        headers=identity.common,
-                        ssl=identity.tls,
-                        server_hostname=self._server_name,
-                        proxy=None if self._socks else self._proxy,
-                    )
-            except replies.NotUpgraded as refused:
-                stale = identity
-                if refused.reply.status == 401 and not renewed:
-                    identity, renewed = await self._credentials.renew(stale), True
-                if identity is stale:
-                    raise refusal(what, refused.reply, refused.content, False) from None
-            except _FAULTS as fault:
-                raise self._lost(self._sockets, "GET", what, fault, self._timeout) from None
+            headers = identity.headers("*/*", None) + upgrade
+            async with self._opened(
+                "GET", target, identity, headers, what, self._timeout, before_send=before_send
+            ) as reply:
+                if reply.status == 101:
+                    yield reply
+                    return
+                error, stale = await self._refusal(reply, what), identity
+            if error.code == 401 and not renewed:
+                identity, renewed = await self._credentials.renew(stale), True
+            if identity is stale:
+                raise error
 
+    @asynccontextmanager
     async def forward(
         self, method: str, path: str, headers: Mapping[str, str], body: bytes
-    ) -> aiohttp.ClientResponse:
-        """Send another program's request as our own. Its retries and time limits are its affair."""
-        what, url = f"{method} {path}", self._url(path, None)
-        identity = await self._credentials.current()
+    ) -> AsyncIterator[tuple[Connection, Callable[[], Awaitable[bytes]]]]:
+        """Send another program's request as our own. Its retries and time limits are its affair.
+
+        Gives the head of the reply, and a function that reads its body as `stream`'s does.
+        """
+        what, identity = f"{method} {path}", await self._credentials.current()
         own = identity.headers(headers.get("Accept", "*/*"), headers.get("Content-Type"))
-        limits = aiohttp.ClientTimeout(sock_connect=self._limits.sock_connect)
+        target = self._target(path, None, what)
+        async with self._opened(method, target, identity, own, what, self._timeout, body) as reply:
+            yield reply, partial(self._read, reply, what, math.inf)
+
+    @asynccontextmanager
+    async def _opened(
+        self,
+        method: str,
+        target: str,
+        identity: Identity,
+        headers: bytes,
+        what: str,
+        seconds: float,
+        body: bytes | None = None,
+        before_send: Callable[[], None] | None = None,
+    ) -> AsyncIterator[Connection]:
+        """A connection, outside the queue, on which the head of the reply has come."""
+        pool, limit, reply = self._watches, self._clock() + seconds, None
         try:
-            async with asyncio.timeout(self._limits.total):
-                return await self._send(
-                    self._watches, method, url, identity, own, body or None, limits, what
-                )
+            try:
+                reply = await pool.take(identity.tls, limit, writing=True)
+                if before_send:
+                    before_send()
+                reply.send(method, target, self._route.headers + headers, body)
+                await reply.head(limit)
+            except _FAULTS as fault:
+                counted = "WATCH" if "watch=true" in target else method
+                raise self._lost(pool, counted, what, fault, seconds) from None
+            yield reply
+        finally:
+            if reply:
+                pool.give_back(reply)
+
+    async def _read(self, reply: Connection, what: str, silence: float) -> bytes:
+        try:
+            return await reply.read(self._clock() + silence)
         except _FAULTS as fault:
-            raise self._lost(self._watches, method, what, fault, self._timeout) from None
+            raise self._lost(self._watches, None, what, fault, silence) from None
+
+    async def _refusal(self, reply: Connection, what: str) -> ApiError:
+        try:
+            return refusal(what, reply, await reply.whole(self._clock() + self._timeout), False)
+        except _FAULTS as fault:
+            raise self._lost(self._watches, None, what, fault, self._timeout) from None
 
     def _may_be_starting(self, error: ApiError, recovered: int) -> bool:
         """Whether a starting server may have refused, given what was known when it was asked."""
         return error.code == 403 and recovered < self._shared.losses
 
-    def _session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
-        session = aiohttp.ClientSession(
-            connector=SocksPool(self._socks) if self._socks else Pool(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            # The server's warnings are headers, and there can be many, and long ones.
-            max_field_size=1 << 18,
-            max_headers=10_000,
-            middlewares=(*middlewares, send_once),
-        )
-        self._sessions.append(session)
-        return session
+    def _pool(self) -> Pool:
+        self._pools.append(Pool(self._route))
+        return self._pools[-1]
 
-    def _url(self, path: str, params: Mapping[str, str] | None) -> URL:
-        # From its parts, which spares each request the parsing of a URL.
-        base, (path, _, query) = self._base, path.partition("?")
-        return URL.build(
-            scheme=base.scheme,
-            authority=base.raw_authority,
-            path=self._prefix + path,
-            query_string=_query(*params.items()) if params else query,
-            encoded=True,
-        )
-
-    def _send(
-        self,
-        session: aiohttp.ClientSession,
-        method: str,
-        url: URL,
-        identity: Identity,
-        headers: Mapping[str, str],
-        body: bytes | None,
-        limits: aiohttp.ClientTimeout,
-        what: str,
-    ) -> Awaitable[aiohttp.ClientResponse]:
-        if session.closed:
+    def _target(self, path: str, params: Mapping[str, str] | None, what: str) -> str:
+        if self._calls.closed:
             raise Error(f"cannot {what}: the client is closed; use it inside its `with` block")
-        return session.request(
-            method,
-            url,
-            data=body,
-            headers=headers,
-            ssl=identity.tls,
-            server_hostname=self._server_name,
-            proxy=None if self._socks else self._proxy,
-            timeout=limits,
-            # A redirect would take the credentials to wherever it points.
-            allow_redirects=False,
-            # aiohttp never sends these again, so they are spared `send_once`.
-            middlewares=() if method in ("POST", "PATCH") else None,
-        )
+        # Names are quoted by now, but a plural is as an extension server's discovery gave it.
+        if " " in path or not path.isprintable():
+            raise InputError(f"cannot {what}: {path!r} is no path")
+        return f"{self._route.prefix}{path}{_query(*params.items()) if params else ''}"
 
-    def _note(self, method: str, reply: aiohttp.ClientResponse) -> None:
-        shared, headers = self._shared, reply.headers
+    def _note(self, method: str, reply: Connection) -> None:
+        shared = self._shared
         shared.answered = True
-        if (date := headers.get("Date")) and date != shared.date:
+        if (date := reply.headers.get(b"date")) and date != shared.date:
             shared.date, shared.dated = date, time.monotonic()
         for counter in shared.counters:
             counter(method, reply.status)
 
-    def _warn(self, reply: aiohttp.ClientResponse, secret: str | None) -> None:
+    def _warn(self, reply: Connection, secret: str | None) -> None:
         shared = self._shared
         for text in replies.warnings(reply):
             if secret:
@@ -371,26 +330,28 @@ class Transport:
                 shared.on_warning(text)
 
     def _lost(
-        self,
-        session: aiohttp.ClientSession,
-        method: str | None,
-        what: str,
-        fault: Exception,
-        waited: float,
+        self, pool: Pool, method: str | None, what: str, fault: Exception, waited: float
     ) -> Unreachable:
         self._shared.losses += 1
-        if isinstance(session.connector, Pool):
-            session.connector.discard_open()
+        pool.discard_open()
         if method:
             for counter in self._shared.counters:
                 counter(method, 0)
-        via = f" through the proxy {self._proxy.with_user(None)}" if self._proxy else ""
-        return Unreachable(f"cannot {what}: {self.server}{via}: {explain(fault, waited)}")
+        proxy = self._route.proxy
+        via = f" through the proxy {proxy.with_user(None)}" if proxy else ""
+        why = fault if isinstance(fault, NoAnswer) else f"no answer in {waited:g} s"
+        return Unreachable(f"cannot {what}: {self.server}{via}: {why}")
+
+
+def _may_retry(fault: Exception, repeatable: bool) -> bool:
+    if isinstance(fault, NoAnswer):
+        return (repeatable or not fault.sent) and not fault.lasting
+    return repeatable
 
 
 @lru_cache(maxsize=32)
 def _query(*params: tuple[str, str]) -> str:
-    return urlencode(params)
+    return f"?{urlencode(params)}"
 
 
 def _log_warning(text: str) -> None:

@@ -224,7 +224,7 @@ def _watch_params(version: str, watch_timeout: float) -> dict[str, str]:
 
 
 async def _lines(read: Callable[[], Awaitable[bytes]], rest: bytearray) -> list[bytes]:
-    """The next whole lines, or none at the end. aiohttp's own line reader refuses long ones."""
+    """The next whole lines, or none at the end."""
     while chunk := await read():
         *lines, tail = chunk.split(b"\n")
         if lines and rest:

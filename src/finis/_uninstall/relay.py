@@ -14,7 +14,6 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 from urllib.parse import unquote
 
-import aiohttp
 from aiohttp import web
 
 from finis._base.errors import Error
@@ -63,24 +62,22 @@ class Relay:
             address = Address(f"{plural}.{group}" if group else plural, namespace, unquote(name))
             if not await self.may_delete(address):
                 return _status(404, "NotFound", "finis leaves this object alone")
+        response = web.StreamResponse()
+        forwarded = self._transport.forward(request.method, path, request.headers, body)
         try:
-            reply = await self._transport.forward(request.method, path, request.headers, body)
-        except Error as error:
-            return _status(502, "BadGateway", str(error))
-        kept = {h: reply.headers[h] for h in ("Content-Type", "Retry-After") if h in reply.headers}
-        response = web.StreamResponse(status=reply.status, headers=kept)
-        try:
-            await response.prepare(request)
-            async for piece in reply.content.iter_any():
-                await response.write(piece)
-        except (aiohttp.ClientError, OSError):
+            async with forwarded as (reply, read):
+                response.set_status(reply.status)
+                for name in filter(reply.header, ("Content-Type", "Retry-After")):
+                    response.headers[name] = reply.header(name)
+                await response.prepare(request)
+                while piece := await read():
+                    await response.write(piece)
+        except (Error, OSError) as error:
+            if not response.prepared:
+                return _status(502, "BadGateway", str(error))
             # Ended properly, half a reply would pass for all of it.
             if request.transport:
                 request.transport.abort()
-        finally:
-            if reply.connection and reply.connection.transport:
-                reply.connection.transport.abort()
-            reply.release()
         return response
 
 

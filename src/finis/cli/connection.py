@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Awaitable, Callable
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from finis._base.errors import Error
@@ -18,23 +16,6 @@ if TYPE_CHECKING:
     from finis._kube.config import Config
 
 T = TypeVar("T")
-
-
-def import_aiohttp_quickly() -> None:
-    """On import, aiohttp reads the system's CAs twice, a quarter of a command's start-up.
-
-    After this its default TLS settings trust no CA from the system's bundle. So it is only for
-    commands that use aiohttp for the cluster alone, which has settings of its own.
-    """
-    before = os.environ.get("SSL_CERT_FILE")
-    os.environ["SSL_CERT_FILE"] = os.devnull
-    try:
-        import_module("aiohttp")
-    finally:
-        if before is None:
-            del os.environ["SSL_CERT_FILE"]
-        else:
-            os.environ["SSL_CERT_FILE"] = before
 
 
 class Connection(NamedTuple):

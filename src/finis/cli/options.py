@@ -11,7 +11,7 @@ import click
 
 from finis._base.durations import parse_duration
 from finis._base.errors import InputError
-from finis.cli.connection import Connection, import_aiohttp_quickly
+from finis.cli.connection import Connection
 
 T = TypeVar("T")
 
@@ -23,9 +23,6 @@ _RARE = (
 _RARE_FLAGS = ("--insecure-skip-tls-verify", "--disable-compression", "--warnings-as-errors")
 # Scripts carry these, and they change no outcome.
 _IGNORED = (("--cache-dir",), ("-v", "--v"))
-
-# The commands that run no handler and call no webhook or cloud.
-_CLUSTER_ONLY = ("delete", "uninstall", "why", "stuck", "restore", "protect", "unprotect", "audit")
 
 # What may also stand before the command's name: options with a value, and flags.
 LEADING_OPTIONS = frozenset(
@@ -176,8 +173,6 @@ def connection_options(function: Callable[..., T]) -> Callable[..., T]:
             raise click.UsageError("-n and -A contradict each other: give one")
         if params.get("dry_run") and params.get("yes"):
             raise click.UsageError("--dry-run and --yes contradict each other: give one")
-        if click.get_current_context().info_name in _CLUSTER_ONLY:
-            import_aiohttp_quickly()
         return function(*args, connection=connection, **params)
 
     for option in reversed(_CONNECTION_OPTIONS):

@@ -125,7 +125,7 @@ class Relay:
     async def _forward(self, request: Request, raw_path: str) -> aiohttp.ClientResponse:
         config, identity = self._config, await self._credentials.current()
         headers = CIMultiDict(request.headers)
-        for name, value in identity.common.items():
+        for name, value in identity.common:
             if name == "Authorization" or name.startswith("Impersonate-"):
                 headers.add(name, value)
         return await self._session.request(
@@ -134,7 +134,7 @@ class Relay:
             data=request.body or None,
             headers=headers,
             skip_auto_headers=["Accept", "Accept-Encoding", "Content-Type", "User-Agent"],
-            ssl=identity.tls,
+            ssl=identity.tls or True,
             server_hostname=config.cluster.tls_server_name or None,
             proxy=proxy_for(config.server, config.cluster.proxy_url, os.environ),
             allow_redirects=False,
