@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, cast
@@ -255,6 +255,15 @@ class _RawEnvelope(msgspec.Struct):
     metadata: msgspec.Raw
 
 
+_decode_raw_envelope = msgspec.json.Decoder(_RawEnvelope).decode
+
+
+def metadata_fields(obj: Object, names: Iterable[str]) -> dict[str, Any]:
+    """Those of its metadata, and not the managedFields, which can outweigh all the rest."""
+    fields = _split(_decode_raw_envelope(obj._raw).metadata)
+    return {name: msgspec.json.decode(fields[name]) for name in names if name in fields}
+
+
 def is_partial(reply: Object) -> bool:
     """Whether the server sent metadata alone."""
     return reply._raw.startswith(b'{"kind":"PartialObjectMetadata"')
@@ -262,5 +271,5 @@ def is_partial(reply: Object) -> bool:
 
 def without_body(obj: Object) -> Object:
     """The same state with its metadata alone, as a metadata-only watch would give it."""
-    raw = msgspec.json.encode(msgspec.json.decode(obj._raw, type=_RawEnvelope))
+    raw = msgspec.json.encode(_decode_raw_envelope(obj._raw))
     return Object(obj._kind, raw, obj._meta)

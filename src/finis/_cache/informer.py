@@ -37,7 +37,7 @@ class Source(NamedTuple):
 
 
 class Informer:
-    def __init__(self, api: Api, source: Source) -> None:
+    def __init__(self, api: Api, source: Source, pace: Callable[[], float]) -> None:
         self.source = source
         self.store = Store()
         self.listeners: list[Listener] = []
@@ -48,7 +48,7 @@ class Informer:
         # Set once the kind has been listed or is known not to be served.
         self.answered = asyncio.Event()
         self.trouble: Error | None = None
-        self._api = api
+        self._api, self._pace = api, pace
 
     async def run(self) -> None:
         failures = 0
@@ -94,6 +94,7 @@ class Informer:
             metadata_only=self.source.metadata_only,
             keep=keep,
             on_trouble=self._report,
+            pace=self._pace,
         )
         async with aclosing(stream):
             async for item in stream:

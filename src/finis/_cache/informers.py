@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from finis._base.errors import Forbidden
 from finis._base.kind import Kind
@@ -15,8 +15,9 @@ from finis._kube.api import Api
 
 
 class Informers:
-    def __init__(self, api: Api, tasks: asyncio.TaskGroup) -> None:
-        self._api = api
+    def __init__(self, api: Api, tasks: asyncio.TaskGroup, pace: Callable[[], float]) -> None:
+        """`pace` gives the seconds for which a watch may let its next events gather."""
+        self._api, self._pace = api, pace
         self._tasks = tasks
         self._by_kind: dict[Kind, dict[Source, Informer]] = {}
         self._running: dict[Informer, asyncio.Task[None]] = {}
@@ -28,7 +29,7 @@ class Informers:
         informers = self._by_kind.setdefault(source.kind, {})
         informer = informers.get(source)
         if informer is None:
-            informer = informers[source] = Informer(self._api, source)
+            informer = informers[source] = Informer(self._api, source, self._pace)
             self._start(informer)
         informer.listeners.append(listener)
         return informer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from finis._base.errors import ApiError, NotFound
 from finis._base.groups import is_custom
-from finis._base.objects import Change, Object
+from finis._base.objects import Change, Object, metadata_fields
 from finis._controller.rules.children import (
     Child,
     Manifest,
@@ -95,7 +95,8 @@ class ChildWriter:
         await edit(self._api, child, patch_for)
 
     def _matches(self, existing: Object, manifest: Manifest) -> bool:
-        if not covers_metadata(existing["metadata"], manifest["metadata"]):
+        wanted = manifest["metadata"]
+        if not covers_metadata(metadata_fields(existing, wanted), wanted):
             return False
         if self._verified.get(existing.uid) == _body_version(existing):
             return True

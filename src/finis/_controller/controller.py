@@ -154,7 +154,7 @@ class Controller(Generic[Spec]):
         if not (self.task is None or callable(self.task)):
             raise InputError(f"{self.name}: task= takes a function of the object and a context")
 
-    @property
+    @cached_property
     def _finalizer_names(self) -> tuple[str, ...]:
         """Every finalizer that it may hold on its own kind, the replaced ones included."""
         current = (finalizer.name for finalizer in self.finalizers)
@@ -187,7 +187,7 @@ class Controller(Generic[Spec]):
             return ()
         names = [name for name in obj.finalizers if name in self._finalizer_names]
         # An old name may be shared with other operators (kopf's is), so it counts only on a match.
-        if set(names) & set(self.replaces) and not self._matches(view(obj)):
+        if self.replaces and set(names) & set(self.replaces) and not self._matches(view(obj)):
             names = [name for name in names if name not in self.replaces]
         return tuple(names)
 

@@ -233,8 +233,22 @@ class Engine:
                 state.unready.add(obj.uid)
             self.holds.note(obj)
             return True
-        self._gone.setdefault(Key.of(obj), set()).add(obj.uid)
+        key = Key.of(obj)
+        if self._leaves_nothing(key, obj.uid):
+            state.related.keep_only(key, set())
+            self.holds.forget(obj.uid, {})
+            state.forget(obj.uid)
+            return False
+        self._gone.setdefault(key, set()).add(obj.uid)
         return True
+
+    def _leaves_nothing(self, key: Key, uid: str) -> bool:
+        """Whether a pass after that object's end would have nothing to stop, delete or release."""
+        state = self.state
+        if state.controller.task or uid in state.memos or key in self._once or key in self._gone:
+            return False
+        # A namesake that a reply has shown may have had a pass, and must keep what that read.
+        return state.ctx._runner.is_idle(key) and state.cached(key) is None
 
     def _child_changed(self, change: Change, ctx: LoopContext) -> Iterable[Key]:
         state, new, old = self.state, change.object, change.old

@@ -81,6 +81,9 @@ class Memos:
                 continue
             return
 
+    def __contains__(self, uid: str) -> bool:
+        return uid in self._records or uid in self._doubted
+
     def of(self, uid: str, section: str) -> Mapping[str, Any]:
         record = self._records.get(uid)
         return record.sections.get(section, {}) if record else {}

@@ -21,6 +21,9 @@ class OnceChildren:
         self._finalizer = ONCE_FINALIZER + state.name
         self._by_parent: dict[Key, set[Place]] = {}
 
+    def __contains__(self, parent: Key) -> bool:
+        return parent in self._by_parent
+
     def note(self, change: Change) -> Key | None:
         """Take a change to a child. Returns the key whose pass should look at it, if any."""
         child = change.object

@@ -24,6 +24,7 @@ from finis._kube.transport import JSON
 
 _log = logging.getLogger("finis")
 _STARTING = 30.0
+_FEW_EVENTS = 20
 
 
 class Listed(NamedTuple):
@@ -75,8 +76,11 @@ async def follow(
     metadata_only: bool = False,
     keep: Callable[[Object], bool] | None = None,
     on_trouble: Callable[[Error], None] | None = None,
+    pace: Callable[[], float] | None = None,
 ) -> AsyncGenerator[Listed | Seen | Bookmark, None]:
     """`Listed` first and after each gap, and every event in between. `keep` filters lists only.
+
+    After a read that brought few events, it lets the next ones gather for `pace()` seconds.
 
     Passing faults are told to `on_trouble` and retried for ever; the next item, a `Bookmark` if
     need be, shows that they are over. What waiting cannot cure is raised:
@@ -140,6 +144,8 @@ async def follow(
                         else:
                             progressed = True
                             yield Seen(event.type, obj)
+                    if pace and len(lines) < _FEW_EVENTS and (pause := pace()):
+                        await asyncio.sleep(pause)
             if progressed or time.monotonic() - state.opened >= 0.9:
                 state.failures = state.relists = 0
                 continue

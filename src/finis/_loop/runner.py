@@ -132,6 +132,10 @@ class Runner:
         elif self.in_shard(key):
             self.queue.add(key, after)
 
+    def is_idle(self, key: Key) -> bool:
+        """Whether no pass runs for it, and none has anything to make up for."""
+        return not (key in self.passes or key in self.owed or key in self._unconfirmed)
+
     def in_shard(self, key: Key) -> bool:
         return self._shard is None or self._shard.has(key.namespace, key.name)
 

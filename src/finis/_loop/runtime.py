@@ -25,6 +25,7 @@ from finis._loop.writes import RunningPass, Writes, current_pass
 GRACE = 10.0
 # The same when a standby is waiting to repeat them.
 _HAND_OVER_GRACE = 1.0
+_GATHER_SECONDS = 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +53,7 @@ class Runtime:
         self.settings = settings
         self.election = election
         self._tasks = asyncio.TaskGroup()
-        self.informers = Informers(self.api, self._tasks)
+        self.informers = Informers(self.api, self._tasks, self._pace)
         self.runners: dict[str, Runner] = {}
         # Set once this process may act. Caches fill before that.
         self.active = asyncio.Event()
@@ -88,6 +89,11 @@ class Runtime:
         """Called before each pass and each write. Raises once this process may no longer act."""
         if self.election:
             self.election.fence()
+
+    def _pace(self) -> float:
+        """Events are cheaper in bunches, and behind a long queue none is served sooner for less."""
+        waiting = sum(len(runner.queue) for runner in self.runners.values())
+        return _GATHER_SECONDS if waiting > self.settings.workers else 0
 
     async def learn_scopes(self, kinds: Sequence[Kind]) -> None:
         """A shard needs a kind's scope to pick its children, which may be listed before it is."""

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import asyncio.sslproto
+import gc
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
@@ -88,10 +89,10 @@ def main(
 
     if _in_event_loop():
         raise Error("finis.run starts an event loop; inside one, use `await finis.serve(...)`")
-    # asyncio keeps 256 KiB for each TLS connection, though a record has at most 16. The setting
-    # is the whole process's, so `serve` leaves it alone.
-    asyncio.sslproto.SSLProtocol.max_size = 32 * 1024
-    with _Ending() as ending, asyncio.Runner() as runner:
+    # By default a collection starts every 700 objects, and each hundredth walks all the caches.
+    # The setting is the whole process's, so `serve` leaves it alone.
+    gc.set_threshold(10_000)
+    with _Ending() as ending, asyncio.Runner(loop_factory=_new_event_loop) as runner:
         runner.get_loop().set_default_executor(threads.Executor())
         task = runner.get_loop().create_task(program())
         ending.cancel_on_signals(task)
@@ -107,6 +108,14 @@ def main(
         # Closing the event loop waits for `asyncio.to_thread` calls, even cancelled ones.
         ending.exit_after(_THREAD_SECONDS)
     return ending.code
+
+
+def _new_event_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
 
 
 def _in_event_loop() -> bool:

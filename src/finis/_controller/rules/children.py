@@ -23,6 +23,8 @@ NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 Manifest = dict[str, Any]
 FieldPath = tuple[str | int, ...]
 
+_encode = msgspec.json.Encoder(order="sorted").encode
+
 
 class Standing(Enum):
     OURS = auto()
@@ -148,7 +150,7 @@ def same_intent(one: Object, other: Object) -> bool:
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:20]
+    return hashlib.sha256(_encode(parts)).hexdigest()[:20]
 
 
 def covers_metadata(live: Manifest, wanted: Manifest) -> bool:
@@ -174,6 +176,9 @@ def covers(live: Any, wanted: Any, *, omits_empty: bool = False) -> bool:
         return True
     if live is None and not isinstance(wanted, dict):
         return wanted == [] or (omits_empty and not wanted)
+    # Equal parts need no walk. To Python, though not to JSON, true is also equal to 1.
+    if live == wanted and _encode(live) == _encode(wanted):
+        return True
     if isinstance(wanted, dict):
         return isinstance(live, dict | None) and all(
             covers((live or {}).get(key), value, omits_empty=omits_empty)
