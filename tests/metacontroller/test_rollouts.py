@@ -277,3 +277,15 @@ def test_a_parent_is_finalized_in_a_namespace_that_takes_no_new_revision(rig):
     eventually(lambda: rig.field(parent, "metadata", "deletionTimestamp"))
     rig.start()
     eventually(lambda: rig.get("Widget", "p") is None)
+
+
+def test_a_parent_is_finalized_after_its_revision_and_children_were_orphaned(rig):
+    roll(rig, "RollingInPlace", finalize={"finalized": True})
+    parent = rig.parent(spec={"image": "one", "replicas": 1})
+    updated(rig, parent, "OnLatestRevision")
+    rig.stop()
+    rig.delete(parent, "Orphan")
+    eventually(lambda: "orphan" not in rig.finalizers(parent))
+    rig.start()
+    eventually(lambda: rig.get("Widget", "p") is None)
+    assert images(rig) == ["one"]

@@ -7,6 +7,7 @@ import ssl
 import threading
 import time
 from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 import trustme
@@ -15,9 +16,10 @@ from yarl import URL
 
 from finis.controllers.metacontroller import _spec
 from finis.controllers.metacontroller._webhook import access_for, address, retry_after
+from tests.kube.forwarders import socks5, tunnel
 from tests.metacontroller.hooks import Hooks, Raw
 from tests.metacontroller.rig import config_map, manifest, rule, uid
-from tests.support import eventually, unique
+from tests.support import eventually, unique, until
 
 
 def secret(rig, name, **data):
@@ -283,6 +285,16 @@ def test_the_proxy_variables(idle, monkeypatch):
         idle.start()
         eventually(lambda: proxy.calls() and idle.hooks.calls())
         assert {call.path for call in proxy.calls()} == {"http://hook.invalid/sync"}
+
+
+async def test_a_socks_proxy_in_the_variables(idle, monkeypatch):
+    async with tunnel(SimpleNamespace(server=idle.hooks.address), socks5()) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", f"socks5://127.0.0.1:{proxy.port}")
+        idle.decorator(sync={"webhook": {"url": "http://hook.invalid/sync"}})
+        idle.parent()
+        idle.start()
+        await until(idle.hooks.calls)
+        assert set(proxy.asked) == {b"hook.invalid"}
 
 
 def test_calls_are_counted_as_by_the_go_program(rig):

@@ -115,7 +115,16 @@ def _new_event_loop() -> asyncio.AbstractEventLoop:
         return asyncio.new_event_loop()
     import uvloop
 
-    return uvloop.new_event_loop()
+    loop = uvloop.new_event_loop()
+    loop.set_exception_handler(_unless_hung_up)
+    return loop
+
+
+def _unless_hung_up(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """uvloop takes it for a bug if a peer hangs up as a TLS handshake ends. The caller is told."""
+    transport = context.get("transport")
+    if not (context["message"].endswith("SSL protocol") and transport and transport.is_closing()):
+        loop.default_exception_handler(context)
 
 
 def _in_event_loop() -> bool:

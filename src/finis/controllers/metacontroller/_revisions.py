@@ -105,6 +105,10 @@ async def save(
     for revision in revisions:
         stored, children = revision.stored, stored_claims(revision.claims)
         fields = {"parentPatch": revision.patch, **({"children": children} if children else {})}
+        if stored is None and parent.deleting:
+            # An orphaning delete may have left one of this name. And it needs none: a child that
+            # no revision claims is the latest's.
+            continue
         if stored is None:
             metadata = {
                 "name": revision.name,

@@ -9,11 +9,12 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
 import aiohttp
+import aiohttp_socks
 import msgspec
 from yarl import URL
 
@@ -29,6 +30,11 @@ from finis.controllers.metacontroller._metrics import HookMetrics, tracing
 _REPLY_LIMIT = 64 * 2**20
 _QUOTED = 300
 _REDIRECTS = 10
+_SOCKS_FAULTS = (
+    aiohttp_socks.ProxyError,
+    aiohttp_socks.ProxyConnectionError,
+    aiohttp_socks.ProxyTimeoutError,
+)
 
 
 class HookFailed(finis.Error):
@@ -49,11 +55,16 @@ class _Kept(NamedTuple):
     expires: float
 
 
-def open_session() -> aiohttp.ClientSession:
+def open_session(socks: URL | None = None) -> aiohttp.ClientSession:
     """One for each controller, so that a slow hook uses up nobody else's connections."""
+    # A POST on a connection that the hook is just closing fails; gunicorn closes after 2 s.
+    connector = (
+        aiohttp_socks.ProxyConnector.from_url(str(socks.with_scheme("socks5")), rdns=True)
+        if socks
+        else aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
+    )
     return aiohttp.ClientSession(
-        # A POST on a connection that the hook is just closing fails; gunicorn closes after 2 s.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
+        connector=connector,
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(total=None),
         trace_configs=[tracing()],
@@ -75,7 +86,9 @@ class Webhook:
         self._title = f"the {name} hook at {self._url.with_user(None).with_query(None)}"
         shown = re.sub(r"(?<=//)[^/]*@", "", re.split("[?#]", _spelled(spec))[0], count=1)
         self._metrics = HookMetrics(name, controller.name, controller.kind.kind, shown)
-        self._proxy = _proxy(self._url)
+        proxy = proxy_for(self._url, "", os.environ)
+        self._socks = proxy if proxy and proxy.scheme.startswith("socks") else None
+        self._proxy = None if self._socks else proxy
         self.credentials = Credentials(
             access_for(spec, self._url, endpoints), secure=self._url.scheme == "https"
         )
@@ -105,7 +118,9 @@ class Webhook:
         loaded = await self.credentials.get(kube)
         kept = self._recall(parent_uid)
         try:
-            response, body = await self._exchange(session, loaded, request, kept)
+            # aiohttp has one way through SOCKS for a whole session, and other hooks may be exempt.
+            async with open_session(self._socks) if self._socks else nullcontext(session) as way:
+                response, body = await self._exchange(way, loaded, request, kept)
             if kept and response.status in (304, 412):
                 body = kept.body
             elif response.status == 200:
@@ -161,7 +176,7 @@ class Webhook:
             raise HookFailed(f"{self._title} redirected {_REDIRECTS} times in a row")
         except TimeoutError:
             raise HookFailed(f"{self._title} timed out after {self._timeout:g}s") from None
-        except (aiohttp.ClientError, OSError) as error:
+        except (aiohttp.ClientError, OSError, *_SOCKS_FAULTS) as error:
             raise HookFailed(f"{self._title} {_cause(error)}") from None
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
@@ -221,15 +236,6 @@ def _spelled(spec: _spec.Webhook) -> str:
     return f"{service.protocol or 'http'}://{host}/{spec.path.removeprefix('/')}".strip()
 
 
-def _proxy(url: URL) -> URL | None:
-    proxy = proxy_for(url, "", os.environ)
-    if proxy and proxy.scheme not in ("http", "https"):
-        raise finis.ConfigError(
-            f"hooks cannot be called through a SOCKS proxy: add {url.host} to NO_PROXY"
-        )
-    return proxy
-
-
 def access_for(
     spec: _spec.Webhook, url: URL, endpoints: Sequence[_spec.EndpointConfig]
 ) -> _spec.Access:
@@ -259,6 +265,8 @@ def _cause(error: Exception) -> str:
         return f"has a certificate that is not trusted: {why}"
     if isinstance(error, aiohttp.ClientProxyConnectionError):
         return "cannot be reached: the proxy that the environment names is down"
+    if isinstance(error, _SOCKS_FAULTS):
+        return f"cannot be reached through the SOCKS proxy: {error}"
     if isinstance(error, aiohttp.ClientHttpProxyError):
         return f"cannot be reached: the proxy answered {error.status}"
     if isinstance(error, aiohttp.ClientConnectorError):
