@@ -3,7 +3,8 @@
     python -m bench.linear [--parents 10000] [--topics 2000]
 
 Each run has a control plane of its own, and counts the controller's CPU time from the moment that
-it has started. It exits 1 if a size costs more than 12 times what a tenth of it does.
+it has started. It exits 1 if a size costs more than 12 times what a tenth of it does. The tenth
+lasts only seconds and a machine's speed drifts, so it is run before and after, and the mean counts.
 """
 
 import argparse
@@ -118,18 +119,21 @@ async def topics(plane, count):
         return await cost(plane, arguments, is_done)
 
 
+def run(job, size):
+    with ControlPlane() as plane:
+        return asyncio.run(job(plane, size))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--parents", type=int, default=10_000, help="0 to leave it out")
     parser.add_argument("--topics", type=int, default=2000, help="0 to leave it out")
     options, ratios = parser.parse_args(), []
     for job, count in (parents, options.parents), (topics, options.topics):
-        seconds = {}
-        for size in (count // 10, count) if count else ():
-            with ControlPlane() as plane:
-                seconds[size] = asyncio.run(job(plane, size))
-        if seconds:
-            ratios.append(round(seconds[count] / seconds[count // 10], 1))
+        if count:
+            before, whole, after = (run(job, size) for size in (count // 10, count, count // 10))
+            ratios.append(round(2 * whole / (before + after), 1))
+            seconds = {count // 10: [before, after], count: whole}
             figures = {"cpu_seconds": seconds, "ratio": ratios[-1]}
             print(f"{job.__name__}: {json.dumps(figures)}", flush=True)
     return int(any(ratio > MOST for ratio in ratios))

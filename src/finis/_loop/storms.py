@@ -70,18 +70,20 @@ class Storms:
     """The recent writers of one process. Times are passed in, from a monotonic clock."""
 
     def __init__(self) -> None:
-        # In the order in which they are looked at for expiry, with the time of that look.
-        self._streaks: OrderedDict[Writer, tuple[float, _Streak]] = OrderedDict()
+        self._streaks: dict[Writer, _Streak] = {}
+        # Those that may yet expire, oldest first, with the time from which that is counted.
+        self._expiring: OrderedDict[Writer, float] = OrderedDict()
         # Only from their first round on. It shows two keys that wake each other.
         self._by_object: dict[Key, _Streak] = {}
 
     def passed(self, writer: Writer, wrote: Mapping[Key, Wrote], now: float) -> str | None:
         """Note what a pass changed. Returns what to report, if this makes it a storm."""
         self._expire(now)
-        streak = self._streak(writer)
+        streak = self._streaks.get(writer)
         if not wrote:
             if streak:
                 streak.next_round = 0
+                self._expiring.setdefault(writer, now)
             return None
         streak = streak or _Streak()
         self._unfile(streak)
@@ -94,15 +96,15 @@ class Storms:
         streak.before, streak.last, streak.wrote_at = streak.last, wrote, now
         streak.next_round = streak.unprompted = 0
         streak.own_changes = []
-        self._streaks[writer] = (now, streak)
-        self._streaks.move_to_end(writer)
+        self._streaks[writer], self._expiring[writer] = streak, now
+        self._expiring.move_to_end(writer)
         if streak.rounds:
             self._by_object.update(dict.fromkeys(wrote, streak))
         return _describe(streak) if earlier < _REPORTED_ROUND <= streak.rounds else None
 
     def delay(self, writer: Writer, change: Change, now: float, *, own_write: bool) -> float:
         """The seconds for which the pass that `change` asks for should wait."""
-        streak = self._streak(writer)
+        streak = self._streaks.get(writer)
         if streak is None:
             return 0
         changed = Key.of(change.object)
@@ -132,28 +134,25 @@ class Storms:
 
     def echoed(self, writer: Writer, change: Change) -> None:
         """Note a change that the writer's own pass made."""
-        streak = self._streak(writer)
+        streak = self._streaks.get(writer)
         if streak and streak.rounds and Key.of(change.object) == writer[1]:
             streak.own_changes.append(change)
 
     def delay_of_repeat(self, writer: Writer, now: float) -> float:
         """The same for a pass that has written, and asks for the next one at once."""
-        streak = self._streak(writer)
+        streak = self._streaks.get(writer)
         if streak is None:
             return 0
         streak.next_round = max(streak.next_round, streak.rounds + 1)
         return streak.delay(now, in_doubt=True)
 
     def is_slowed(self, writer: Writer) -> bool:
-        streak = self._streak(writer)
+        streak = self._streaks.get(writer)
         return streak is not None and streak.rounds > _FREE_ROUNDS
 
-    def _streak(self, writer: Writer) -> _Streak | None:
-        found = self._streaks.get(writer)
-        return found[1] if found else None
-
     def _end(self, writer: Writer) -> float:
-        self._unfile(self._streaks.pop(writer)[1])
+        self._unfile(self._streaks.pop(writer))
+        self._expiring.pop(writer, None)
         return 0
 
     def _unfile(self, streak: _Streak) -> None:
@@ -162,15 +161,13 @@ class Storms:
                 del self._by_object[key]
 
     def _expire(self, now: float) -> None:
-        while self._streaks:
-            writer, (since, streak) = next(iter(self._streaks.items()))
+        while self._expiring:
+            writer, since = next(iter(self._expiring.items()))
             if now - since <= _REACTION_SECONDS:
                 return
-            if streak.next_round:
-                # Its pass is still to come, after its delay or behind a long queue.
-                self._streaks[writer] = (now, streak)
-                self._streaks.move_to_end(writer)
-            else:
+            del self._expiring[writer]
+            # Otherwise its pass is still to come, after its delay or behind a long queue.
+            if not self._streaks[writer].next_round:
                 self._end(writer)
 
 
