@@ -90,3 +90,8 @@ GUARDED_ANNOTATION = f"{PREFIX}/guarded"
 REFUSALS_ANNOTATION = f"{PREFIX}/refusals"
 # Annotation on the policy: the names of its bindings with their UIDs, as a JSON object.
 BINDINGS_ANNOTATION = f"{PREFIX}/bindings"
+
+# The start of the name of a Secret that `finis uninstall` keeps in a release's namespace until it
+# is done, and its key: a JSON list of [object, finalizers], for those that lose their controller.
+UNINSTALL_SECRET = "finis-uninstall-"
+UNINSTALL_KEY = "held.json.gz"

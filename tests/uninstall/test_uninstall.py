@@ -147,8 +147,10 @@ def test_finalizers_are_released_also_after_an_interruption(shop, monkeypatch):
         patch.setattr(Helm, "uninstall", interrupted)
         shop.uninstall("--objects=release", "--yes", code=1)
     assert not any(map(shop.now, shop.operator))
+    monkeypatch.setenv("XDG_STATE_HOME", str(shop.folder / "another-machine"))
     shop.uninstall("--yes", code=2)
     report = shop.uninstall("--objects=release", *JSON)
+    assert "finis-uninstall" not in shop.plane.kubectl("get", "secrets", "-n", shop.namespace)
     assert names(report["released"]) == ["Crate/theirs"]
     assert shop.is_intact(theirs)
     assert "finalizers" not in shop.now(theirs)["metadata"]

@@ -1,54 +1,71 @@
-"""The finalizers that outlive a release's controllers, in a file until the uninstall is over.
+"""The finalizers that outlive a release's controllers, in a Secret until the uninstall is over.
 
-Once a controller has gone, nothing in the cluster shows that they were its own. A second run would
-then neither sweep them nor spare their objects' CRD.
+Once a controller has gone, nothing else shows that they were its own. A second run, which may be
+on another machine, would then neither sweep them nor spare their objects' CRD. A Secret beside
+Helm's own record takes no right that helm does not need.
 """
 
 from __future__ import annotations
 
+import base64
+import gzip
 import hashlib
-import os
-from pathlib import Path
+import zlib
+from contextlib import suppress
 
 import msgspec
 
-from finis._base.errors import Error
-from finis._base.objects import Ref
+from finis._base.errors import ApiError, Error, Forbidden, NotFound
+from finis._base.objects import Object, Ref
+from finis._kube.api import Api
 from finis._uninstall.helm import Release
+from finis.kinds import Secret
+from finis.names import UNINSTALL_KEY, UNINSTALL_SECRET
 
 Held = dict[Ref, tuple[str, ...]]
 
 
 class Pending:
-    def __init__(self, release: Release) -> None:
-        home = Path(os.environ.get("XDG_STATE_HOME", ""))
-        if not home.is_absolute():
-            home = Path(os.path.expanduser("~/.local/state"))  # noqa: PTH111
-        # Objects are named by UID, so a file of another cluster finds none.
-        key = f"{release.namespace}/{release.name}/{release.deployed}".encode()
-        self._path = home / "finis" / f"uninstall-{hashlib.sha256(key).hexdigest()[:16]}.json"
+    def __init__(self, api: Api, release: Release) -> None:
+        self._api, self._namespace = api, release.namespace
+        key = hashlib.sha256(f"{release.name}/{release.deployed}".encode())
+        self._name = UNINSTALL_SECRET + key.hexdigest()[:16]
 
-    def load(self) -> Held:
-        if not os.path.exists(self._path):  # noqa: PTH110
+    async def load(self) -> Held:
+        if not (secret := await self._find()):
             return {}
         try:
-            data = self._path.read_bytes()
+            data = gzip.decompress(base64.b64decode(secret["data"][UNINSTALL_KEY]))
             return dict(msgspec.json.decode(data, type=list[tuple[Ref, tuple[str, ...]]]))
-        except ValueError:
-            raise Error(f"{self._path}, from an earlier run, is damaged; remove it") from None
+        except (ValueError, KeyError, OSError, EOFError, zlib.error):
+            raise Error(f"{secret}, from an earlier run, is damaged; delete it") from None
 
-    def save(self, held: Held) -> None:
+    async def save(self, held: Held) -> None:
+        packed = gzip.compress(msgspec.json.encode(list(held.items())))
+        manifest = {
+            "apiVersion": Secret.api_version,
+            "kind": Secret.kind,
+            "metadata": {"name": self._name},
+            "data": {UNINSTALL_KEY: base64.b64encode(packed).decode()},
+        }
+        api, resource = self._api, await self._api.resource(Secret)
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            draft = self._path.with_suffix(".new")
-            draft.write_bytes(msgspec.json.encode(list(held.items())))
-            draft.replace(self._path)
-        except OSError as error:
-            raise Error(
-                f"nothing was changed: cannot write in {self._path.parent} ({error.strerror}); "
-                "set XDG_STATE_HOME to a folder that you can write to"
-            ) from None
+            if await self._find():
+                await api.replace(resource, self._namespace, self._name, manifest)
+            else:
+                await api.create(resource, self._namespace, manifest)
+        except ApiError as error:
+            said = "nothing was changed, since the objects that outlive the release cannot be noted"
+            raise Error(f"{said}: {error}") from None
 
-    def clear(self) -> None:
-        if os.path.exists(self._path):  # noqa: PTH110
-            self._path.unlink()
+    async def clear(self) -> None:
+        if secret := await self._find():
+            with suppress(NotFound):
+                await self._api.delete(await self._api.resource(Secret), secret)
+
+    async def _find(self) -> Object | None:
+        # Helm can keep its record elsewhere, and most uninstalls note nothing.
+        with suppress(Forbidden):
+            resource = await self._api.resource(Secret)
+            return await self._api.find(resource, self._namespace, self._name)
+        return None

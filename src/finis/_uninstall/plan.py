@@ -146,7 +146,7 @@ async def _stranded(api: Api, release: Release, base: Plan) -> tuple[Held, list[
     held: Held = {}
     for obj, finalizer, _ in base.stranded:
         held[obj.ref] = (*held.get(obj.ref, ()), finalizer)
-    earlier = Pending(release).load()
+    earlier = await Pending(api, release).load()
     for ref, obj in (await look_up(api, earlier.keys() - held.keys())).items():
         if names := tuple(name for name in earlier[ref] if name in obj.finalizers):
             holders[obj.ref], held[obj.ref] = obj, names

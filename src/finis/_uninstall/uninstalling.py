@@ -64,13 +64,13 @@ class Uninstall:
 
     async def run(self, timeout: float | None, watched: Watched, *, before_hooks: bool) -> bool:
         """Whether it finished. `before_hooks` starts the cleanups ahead of pre-delete hooks."""
-        plan, pending = self.plan, Pending(self.plan.release)
+        plan, pending = self.plan, Pending(self._api, self.plan.release)
         if plan.undecided:
             raise Refused(plan.undecided)
         await self._helm.require_unchanged(plan.release)
         may_stay = await candidates(self._api, plan)
         if self._sweep or (plan.stranded and plan.kept):
-            pending.save(plan.stranded)
+            await pending.save(plan.stranded)
         self._watched = watched
         self._deadline = None if timeout is None else time.monotonic() + timeout
         after_hooks = plan.release.pre_delete_hooks and not (
@@ -91,8 +91,8 @@ class Uninstall:
         ):
             return False
         await self._see_what_is_left(may_stay)
+        await pending.clear()
         await self._helm.forget()
-        pending.clear()
         self.uninstalled = True
         return True
 
