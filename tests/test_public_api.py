@@ -74,6 +74,8 @@ NAMES = {
     "GUARDED_ANNOTATION": "finis.dev/guarded",
     "REFUSALS_ANNOTATION": "finis.dev/refusals",
     "BINDINGS_ANNOTATION": "finis.dev/bindings",
+    "UNINSTALL_SECRET": "finis-uninstall-",
+    "UNINSTALL_KEY": "held.json.gz",
 }
 
 
@@ -101,8 +103,6 @@ def test_the_kinds_and_the_stored_names_are_these():
 
 
 def test_declaring_a_controller_imports_no_http_client():
-    code = (
-        "import sys, runpy; runpy.run_path('examples/buckets.py'); print('aiohttp' in sys.modules)"
-    )
+    code = "import sys, runpy; runpy.run_path('examples/buckets.py'); print('httptools' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("False\n", "")

@@ -21,7 +21,7 @@ from tests.support import ROOT, create, run_finis
 from tests.support.command import FINIS
 from tests.support.terminal import Terminal
 
-HEAVY = {"asyncio", "aiohttp", "rich", "msgspec", "yaml"}
+HEAVY = {"asyncio", "aiohttp", "httptools", "rich", "msgspec", "yaml"}
 
 
 def imported_by(script):
