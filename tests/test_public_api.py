@@ -103,6 +103,7 @@ def test_the_kinds_and_the_stored_names_are_these():
 
 
 def test_declaring_a_controller_imports_no_http_client():
-    code = "import sys, runpy; runpy.run_path('examples/buckets.py'); print('httptools' in sys.modules)"
+    code = "import sys, runpy; runpy.run_path('examples/buckets.py');"
+    code += "print('httptools' in sys.modules or 'aiohttp' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("False\n", "")

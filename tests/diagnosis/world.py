@@ -10,7 +10,7 @@ from finis._base.resource import Resource, Unseen
 from finis._base.text import plural
 from finis._diagnosis.rules.decide import decide
 from finis._graph.fields import trim
-from finis._graph.inquiry import Answer, DryRun, Evidence, Get, Missing, Scan
+from finis._graph.inquiry import Answer, DryRun, Evidence, Get, Missing, Scan, Terminating
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 Bucket = Kind("example.com/v1", "Bucket")
@@ -92,6 +92,8 @@ class World:
         if isinstance(question, DryRun):
             return Answer(unseen=[Unseen("dry run", self.refusal)] if self.refusal else ())
         found = [obj for obj in self.objects if question.namespace in (None, obj.namespace)]
+        if isinstance(question, Terminating):
+            return Answer([trim(obj) for obj in found if obj.deleting])
         if isinstance(question, Scan):
             return Answer([trim(obj) for obj in found])
         if question.kind in self.forbidden and question.namespace != "shop":

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
 
 from finis._base.errors import InputError
 from finis._base.kind import Kind
@@ -34,15 +35,14 @@ class Choice(NamedTuple):
     ignore_not_found: bool = True
 
 
-@dataclass
-class Chosen:
-    objects: list[Object] = field(default_factory=list)
-    absent: list[Ref] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+class Chosen(msgspec.Struct):
+    objects: list[Object] = []
+    absent: list[Ref] = []
+    warnings: list[str] = []
     #: The UIDs that were typed as TYPE/NAME. The rest were reached by -f, -l or --all.
-    by_name: set[str] = field(default_factory=set)
+    by_name: set[str] = set()
     #: By UID, the marks to keep an object that its manifest has. The live object may lack them.
-    marked: dict[str, str] = field(default_factory=dict)
+    marked: dict[str, str] = {}
 
 
 async def choose(api: Api, choice: Choice, default_namespace: str) -> Chosen:

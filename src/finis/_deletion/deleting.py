@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from finis._base.errors import ApiError, Error
 from finis._base.groups import is_custom
@@ -22,8 +23,7 @@ from finis._kube.concurrency import each
 from finis._kube.delete import delete_object
 
 
-@dataclass
-class Deletion:
+class Deletion(msgspec.Struct):
     api: Api
     chosen: Chosen
     plan: Plan

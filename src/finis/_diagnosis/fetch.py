@@ -19,7 +19,17 @@ from finis._base.resource import Resource, Unseen
 from finis._diagnosis.dry_runs import Rehearsals
 from finis._diagnosis.rules.conversion import is_conversion_failure
 from finis._graph.fields import trim
-from finis._graph.inquiry import Answer, DryRun, Evidence, Get, Listing, Missing, Scan
+from finis._graph.inquiry import (
+    Answer,
+    DryRun,
+    Evidence,
+    Get,
+    Listing,
+    Missing,
+    Question,
+    Scan,
+    Terminating,
+)
 from finis._kube.api import Api
 from finis._kube.concurrency import each
 from finis._kube.scan import listable, scan
@@ -50,10 +60,15 @@ async def settle(api: Api, rule: Callable[[Evidence], T]) -> T:
 
 
 async def scan_any_version(
-    api: Api, resources: Sequence[Resource], namespace: str | None, take: Callable[[Object], bool]
+    api: Api,
+    resources: Sequence[Resource],
+    namespace: str | None,
+    take: Callable[[Object], bool],
+    *,
+    cached: bool = False,
 ) -> list[Unseen]:
     """Show `take` each object's metadata, perhaps twice. Returns what could not be listed."""
-    _, unseen = await scan(api, resources, namespace, keep=take)
+    _, unseen = await scan(api, resources, namespace, keep=take, cached=cached)
     # Objects need no converter in the version that they are stored in.
     unconverted = {entry.resource for entry in unseen if is_conversion_failure(entry.reason)}
     others: list[Resource] = []
@@ -71,14 +86,15 @@ class _Gatherer:
         self._rehearsals = Rehearsals(api)
         self._readers = asyncio.Semaphore(_READERS)
 
-    async def answer(self, questions: Sequence[Get | Listing | Scan | DryRun]) -> None:
+    async def answer(self, questions: Sequence[Question]) -> None:
         gets = _grouped((q for q in questions if isinstance(q, Get)), lambda q: q.kind)
         listings = _grouped(
             (q for q in questions if isinstance(q, Listing)), lambda q: replace(q, namespace=None)
         )
         runs = _grouped((q for q in questions if isinstance(q, DryRun)), Rehearsals.likeness)
+        scans = [q for q in questions if isinstance(q, Scan | Terminating)]
         jobs: list[Callable[[], Awaitable[None]]] = [
-            partial(self._scans, [q.namespace for q in questions if isinstance(q, Scan)]),
+            partial(self._scans, scans),
             *(partial(self._gets, alike) for alike in gets),
             *(partial(self._listings, alike) for alike in listings),
             *(partial(self._dry_runs, alike) for alike in runs),
@@ -180,17 +196,27 @@ class _Gatherer:
         except Unreachable as error:
             return Answer(unseen=(Unseen(resource.name, str(error)),))
 
-    async def _scans(self, namespaces: list[str | None]) -> None:
-        if not namespaces:
-            return
+    async def _scans(self, questions: list[Scan | Terminating]) -> None:
         served, broken = await self._api.discovery.resources()
-        resources = listable(served)
+        match questions:
+            case [Terminating() as alone]:
+                # Most of the time that `why` takes on one object, and it only follows leads.
+                there = listable(served, namespaced_only=True)
+                self._answers[alone] = await self._scan(
+                    there, alone.namespace, broken, _is_terminating, cached=True
+                )
+            case [_, *_]:
+                namespaces = list({question.namespace: None for question in questions})
+                await self._scan_all(namespaces, listable(served), broken)
+                self._answers.update((q, self._answers[Scan(q.namespace)]) for q in questions)
+
+    async def _scan_all(
+        self, namespaces: list[str | None], resources: list[Resource], broken: list[Unseen]
+    ) -> None:
         everywhere = Scan(None)
         wide = None in namespaces or len(namespaces) > _FEW_NAMESPACES
         if wide and everywhere not in self._answers:
-            listed = await self._list(
-                Listing(kinds.Namespace, None, True), None, lambda ns: bool(ns.deleting)
-            )
+            listed = await self._list(Listing(kinds.Namespace, None, True), None, _is_terminating)
             doomed = {namespace.name for namespace in listed.objects}
             self._answers[everywhere] = await self._scan(
                 resources,
@@ -216,6 +242,8 @@ class _Gatherer:
         namespace: str | None,
         broken: list[Unseen],
         keep: Callable[[Object], bool],
+        *,
+        cached: bool = False,
     ) -> Answer:
         found: dict[str, Object] = {}
 
@@ -224,8 +252,12 @@ class _Gatherer:
                 found[obj.uid] = trim(obj)
             return False
 
-        unseen = await scan_any_version(self._api, resources, namespace, take)
+        unseen = await scan_any_version(self._api, resources, namespace, take, cached=cached)
         return Answer(sorted(found.values(), key=str), (*broken, *unseen))
+
+
+def _is_terminating(obj: Object) -> bool:
+    return bool(obj.deleting)
 
 
 def _may_hold_up(obj: Object) -> bool:

@@ -7,8 +7,9 @@ take no more room than five.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
+
+import msgspec
 
 from finis._base.objects import Ref
 from finis._base.resource import Unseen
@@ -174,10 +175,9 @@ def _by_cause(blockers: Iterable[Blocker]) -> list[list[Blocker]]:
     return sorted(groups.values(), key=lambda group: (group[0].passing, -len(group)))
 
 
-@dataclass
-class _Branch:
-    labels: list[str] = field(default_factory=list)
-    below: dict[Ref | str, _Branch] = field(default_factory=dict)
+class _Branch(msgspec.Struct):
+    labels: list[str] = []
+    below: dict[Ref | str, _Branch] = {}
 
     def reach(self, path: Sequence[Ref | str]) -> _Branch:
         branch = self

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+import msgspec
+
 from finis._base.kind import Kind
 from finis._base.objects import Object
 from finis._base.resource import Resource, Unseen
@@ -52,11 +54,16 @@ class Listing:
         return None
 
 
-@dataclass(frozen=True, slots=True)
-class Scan:
+class Scan(msgspec.Struct, frozen=True):
     """The metadata of every kind. It may leave out objects that can hold up no deletion."""
 
     namespace: str | None
+
+
+class Terminating(msgspec.Struct, frozen=True):
+    """The metadata of all that is being deleted in one namespace, as of a moment ago."""
+
+    namespace: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +82,7 @@ class DryRun:
     uniform: bool
 
 
-Question: TypeAlias = Get | Listing | Scan | DryRun
+Question: TypeAlias = Get | Listing | Scan | Terminating | DryRun
 
 
 class Answer(NamedTuple):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
+
+import msgspec
 
 from finis import kinds, names
 from finis._base.objects import Object
@@ -65,8 +66,7 @@ def read_lease(obj: Object) -> Lease:
     return Lease(obj, holder, renewed + lasts, stamped + lasts, frozenset(writers))
 
 
-@dataclass(eq=False, slots=True)
-class Workload:
+class Workload(msgspec.Struct, eq=False):
     """`commands` are its executables, and `aliases` add its images, containers and labels."""
 
     obj: Object
@@ -75,7 +75,7 @@ class Workload:
     aliases: frozenset[str]
     images: tuple[str, ...]
     ready: int
-    leases: list[Lease] = field(default_factory=list)
+    leases: list[Lease] = []
 
 
 def pod_spec(workload: Object) -> dict[str, Any]:

@@ -112,11 +112,17 @@ class Api:
         metadata_only: bool = False,
         paged: bool = True,
         quiet: bool = False,
+        cached: bool = False,
     ) -> AsyncIterator[Page]:
-        """A consistent list, page by page. Raises `Expired` if it outlives the server's history."""
+        """A consistent list, page by page. Raises `Expired` if it outlives the server's history.
+
+        A `cached` one spares the server a read of etcd. It may be a moment old, and in one page.
+        """
         params = selection(selector, field_selector)
         if paged:
             params["limit"] = _PAGE_SIZE
+        if cached:
+            params["resourceVersion"] = "0"
         where = f" in namespace {namespace}" if namespace and resource.namespaced else ""
         while True:
             body = await self._send(
@@ -135,6 +141,7 @@ class Api:
             yield Page(objects, page.metadata.resource_version)
             if not page.metadata.more:
                 return
+            params.pop("resourceVersion", None)
             params["continue"] = page.metadata.more
 
     async def list(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
 from yarl import URL
 
 from finis._base.errors import ConfigError
@@ -21,8 +21,7 @@ KubeconfigPath = str | os.PathLike[str]
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(msgspec.Struct, frozen=True):
     server: URL
     cluster: Cluster
     user: User

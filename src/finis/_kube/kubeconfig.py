@@ -6,7 +6,6 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -102,12 +101,11 @@ class _File(_Entry):
     contexts: list[_Named] = []
 
 
-@dataclass
-class Kubeconfig:
+class Kubeconfig(msgspec.Struct):
     current_context: str = ""
-    clusters: dict[str, Cluster] = field(default_factory=dict)
-    users: dict[str, User] = field(default_factory=dict)
-    contexts: dict[str, Context] = field(default_factory=dict)
+    clusters: dict[str, Cluster] = {}
+    users: dict[str, User] = {}
+    contexts: dict[str, Context] = {}
 
 
 def merge(paths: Sequence[Path]) -> Kubeconfig:

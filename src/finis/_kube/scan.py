@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from finis._base.errors import ApiError, Expired, NotServed, Unauthorized, Unreachable
 from finis._base.groups import is_custom
 from finis._base.objects import Object
 from finis._base.resource import Resource, Unseen
-from finis._kube.api import Api
+from finis._kube.api import Api, Page
 from finis._kube.concurrency import each
 from finis._kube.discovery import STILL_STARTING
 
@@ -31,6 +32,7 @@ async def scan(
     selector: str = "",
     keep: Callable[[Object], bool] | None = None,
     insist: bool = False,
+    cached: bool = False,
 ) -> tuple[list[Object], list[Unseen]]:
     """The objects that `keep` accepts, as metadata, each once; and what could not be read.
 
@@ -39,7 +41,7 @@ async def scan(
     stop the rest. Pages are dropped as they are read, so only what is kept takes memory.
 
     `insist` is for callers who act on what they do not find. It waits for an outage to pass, and
-    raises one of the API server itself that does not.
+    raises one of the API server itself that does not. `cached` is for callers who do not act.
     """
     unseen: list[Unseen] = []
     if resources is None:
@@ -49,14 +51,22 @@ async def scan(
     found: dict[Resource, list[Object]] = {resource: [] for resource in resources}
     silent: list[Unreachable] = []
     patience = _Patience(_PATIENCE_SECONDS if insist else 0)
+    pages = partial(
+        api.pages,
+        namespace=namespace,
+        selector=selector,
+        metadata_only=True,
+        quiet=True,
+        cached=cached,
+    )
 
     async def read_in_any_version(resource: Resource) -> list[Object]:
         with suppress(NotServed):
-            return await _read(api, resource, namespace, selector, keep)
+            return await _read(pages, resource, keep)
         # Since discovery its CRD has dropped this version, or has gone with all its objects.
         for other in await api.discovery.versions(resource.kind.group, resource.kind.kind):
             with suppress(NotServed):
-                return await _read(api, other, namespace, selector, keep)
+                return await _read(pages, other, keep)
         return []
 
     async def read(resource: Resource) -> None:
@@ -113,17 +123,16 @@ def listable(served: Sequence[Resource], *, namespaced_only: bool = False) -> li
 
 
 async def _read(
-    api: Api,
+    pages: Callable[[Resource], AsyncIterator[Page]],
     resource: Resource,
-    namespace: str | None,
-    selector: str,
     keep: Callable[[Object], bool] | None,
 ) -> list[Object]:
     restarts = 0
     while True:
-        pages = api.pages(resource, namespace, selector=selector, metadata_only=True, quiet=True)
         try:
-            return [obj async for page in pages for obj in page.objects if not keep or keep(obj)]
+            return [
+                o async for page in pages(resource) for o in page.objects if not keep or keep(o)
+            ]
         except Expired:
             restarts += 1
             if restarts > _RESTARTS:

@@ -11,10 +11,11 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
 from urllib.parse import urlencode
+
+import msgspec
 
 from finis._base.backoff import backoff
 from finis._base.errors import ApiError, Error, InputError, Unreachable
@@ -33,13 +34,12 @@ _log = logging.getLogger("finis")
 _FAULTS = (NoAnswer, TimeoutError)
 
 
-@dataclass(slots=True)
-class _Shared:
+class _Shared(msgspec.Struct):
     """What the pools of one connection know together."""
 
     on_warning: Callable[[str], None]
-    warned: set[str] = field(default_factory=set)
-    counters: list[Callable[[str, int], None]] = field(default_factory=list)
+    warned: set[str] = set()
+    counters: list[Callable[[str, int], None]] = []
     # The last Date header, and the monotonic time at which it first came.
     date: bytes = b""
     dated: float = 0.0

@@ -8,7 +8,6 @@ import random
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -34,8 +33,7 @@ class Listed(NamedTuple):
     resource_version: str
 
 
-@dataclass(frozen=True, slots=True)
-class _Packed:
+class _Packed(msgspec.Struct, frozen=True):
     """Decoded one by one: all at once would take memory that the process never gets to return."""
 
     kind: Kind
@@ -168,8 +166,7 @@ async def follow(
         await asyncio.sleep(pause)
 
 
-@dataclass(slots=True)
-class _Position:
+class _Position(msgspec.Struct):
     """Where a watch stands, and what a failure means for its next attempt."""
 
     # Where to resume; None to list first.

@@ -121,9 +121,9 @@ def _new_event_loop() -> asyncio.AbstractEventLoop:
 
 
 def _unless_hung_up(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """uvloop takes it for a bug if a peer hangs up as a TLS handshake ends. The caller is told."""
-    transport = context.get("transport")
-    if not (context["message"].endswith("SSL protocol") and transport and transport.is_closing()):
+    """uvloop takes it for a bug if a socket closes as its TLS handshake ends. Callers are told."""
+    closed = str(context.get("exception")).endswith("the handler is closed")
+    if not (closed and context["message"] == "Fatal error on SSL protocol"):
         loop.default_exception_handler(context)
 
 

@@ -7,7 +7,8 @@ thing. So a namespace waits for the cleanup that needs a Secret in it, and for n
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+
+import msgspec
 
 from finis._base.groups import is_custom
 from finis._base.objects import Object
@@ -22,8 +23,7 @@ from finis._graph import storage
 from finis._graph.graph import HOOKS, NAMESPACES, WORKLOADS
 
 
-@dataclass(frozen=True)
-class Order:
+class Order(msgspec.Struct, frozen=True):
     """`steps` are the objects that get a DELETE, by UID, and `waves` the same by level.
 
     `cycles` are groups that needed each other, and `unreclaimed` the volumes that should go with

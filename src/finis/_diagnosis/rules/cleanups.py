@@ -11,14 +11,14 @@ from finis._diagnosis.result import Blocker
 from finis._diagnosis.rules import remedies
 from finis._diagnosis.rules.step import Step
 from finis._graph.fields import is_a
-from finis._graph.inquiry import Inquiry, Listing, Scan, each
+from finis._graph.inquiry import Inquiry, Listing, Question, Scan, Terminating, each
 from finis._graph.inventory import Tag, inventory, tags
 from finis._graph.owners import by_owner, get_owner
 
 _METACONTROLLER = "metacontroller.k8s.io"
 
 
-class _Terminating:
+class _Going:
     """The objects that are being deleted, by what may be waiting for them."""
 
     def __init__(self, objects: list[Object]) -> None:
@@ -30,19 +30,20 @@ class _Terminating:
                 self.tagged.setdefault(tag, []).append(obj)
 
 
-def _terminating(
-    inquiry: Inquiry, namespace: str | None, among: tuple[Kind, ...] | None
-) -> _Terminating:
-    questions: list[Scan | Listing] = [Scan(namespace)]
+def _terminating(inquiry: Inquiry, namespace: str | None, among: tuple[Kind, ...] | None) -> _Going:
+    questions: list[Question] = [Scan(namespace)]
     # A scan that has been made anyway is cheaper than even a few lists.
-    if among is not None and inquiry.evidence.answers.keys().isdisjoint({*questions, Scan(None)}):
+    scanned = not inquiry.evidence.answers.keys().isdisjoint({*questions, Scan(None)})
+    if among is None and namespace and not scanned:
+        questions = [Terminating(namespace)]
+    elif among is not None and not scanned:
         questions = [
             Listing(kind, namespace, metadata_only=True)
             for kind in among
             if not namespace or inquiry.evidence.versions(kind)[0].namespaced
         ]
     found = (obj for answer in each(inquiry.peek, questions) for obj in answer.objects)
-    return _Terminating([o for o in found if o.deleting and (among is None or o.kind in among)])
+    return _Going([o for o in found if o.deleting and (among is None or o.kind in among)])
 
 
 def unfinished(
