@@ -61,6 +61,12 @@ def url_path(
     return f"{path}/{_segment(subresource)}" if subresource else path
 
 
+def selection(selector: str, field_selector: str) -> dict[str, str]:
+    """The query parameters that narrow a list or a watch."""
+    pairs = (("labelSelector", selector), ("fieldSelector", field_selector))
+    return {key: value for key, value in pairs if value}
+
+
 def _segment(name: str) -> str:
     if isinstance(name, str) and _NEEDS_NO_QUOTING.fullmatch(name):
         return name

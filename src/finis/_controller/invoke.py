@@ -62,6 +62,10 @@ class Invoker:
             if all(isinstance(leaf, Error) for leaf in leaves):
                 raise leaves[0] from None
             raise
+        if running:
+            # What is left of the pass are writes to the cluster, and those are fenced.
+            running.runtime.acted(running)
+            running.making = None
         return result
 
     async def _in_thread(self, key: Key, call: Callable[[], Any]) -> Any:

@@ -23,7 +23,7 @@ from finis._base.errors import (
 )
 from finis._base.kind import Kind
 from finis._base.objects import Object, describe, is_removed
-from finis._base.resource import Resource, url_path
+from finis._base.resource import Resource, selection, url_path
 from finis._kube.discovery import Discovery
 from finis._kube.transport import JSON, Transport
 from finis._kube.writes import (
@@ -394,12 +394,6 @@ class Api:
             if not pauses:
                 raise trouble
             await asyncio.sleep(pauses.pop())
-
-
-def selection(selector: str, field_selector: str) -> dict[str, str]:
-    """The query parameters that narrow a list or a watch."""
-    pairs = (("labelSelector", selector), ("fieldSelector", field_selector))
-    return {key: value for key, value in pairs if value}
 
 
 def _named(resource: Resource, namespace: str | None, name: str) -> str:

@@ -63,6 +63,7 @@ class Transport:
         throttle: Throttle | None = None,
         on_warning: Callable[[str], None] | None = None,
     ) -> None:
+        self.config = config
         self.server = str(config.server).rstrip("/")
         self.watch_timeout = watch_timeout
         self._timeout = request_timeout or math.inf

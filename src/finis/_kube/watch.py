@@ -16,8 +16,8 @@ from finis._base.backoff import backoff
 from finis._base.errors import ApiError, ConfigError, Error, Expired, NotFound, Unreachable
 from finis._base.kind import Kind
 from finis._base.objects import Change, Object, raw_json, view
-from finis._base.resource import Resource, url_path
-from finis._kube.api import METADATA, Api, selection
+from finis._base.resource import Resource, selection, url_path
+from finis._kube.api import METADATA, Api
 from finis._kube.status import failure, is_too_new
 from finis._kube.transport import JSON
 

@@ -94,6 +94,11 @@ class Election:
     def leading(self) -> bool:
         return self.deadline is not None and clock() < self.deadline
 
+    @property
+    def overdue(self) -> bool:
+        """Whether the Lease has run out for the others too."""
+        return self.deadline is not None and clock() > self.deadline + self.duration - self._term
+
     def fence(self) -> None:
         if not self.leading and self.strict:
             raise Error(f"this replica does not hold {self}, and may not act")

@@ -243,6 +243,7 @@ class Runner:
             result, after = await self._attempt(key)
         finally:
             current_pass.reset(token)
+            self.runtime.acted(running)
             del self.passes[key]
         metrics.passed(name, result, time.monotonic() - running.began)
         storm = self._settle(running)

@@ -15,6 +15,8 @@ from finis._client.client import Client
 from finis._loop import threads
 from finis._loop.election import Election
 from finis._loop.loop import Loop
+from finis._loop.record.entries import Making
+from finis._loop.record.late import Latecomers
 from finis._loop.record.records import Records
 from finis._loop.runner import Runner
 from finis._loop.shards import Shard
@@ -62,6 +64,7 @@ class Runtime:
         )
         self.storms = Storms()
         self.records = Records(self)
+        self._latecomers = Latecomers(election)
         self._writes = Writes(self.informers, self.fence, self.records.before_release)
         self._closing = False
         self._namespaced: dict[Kind, bool] = {}
@@ -89,6 +92,13 @@ class Runtime:
         """Called before each pass and each write. Raises once this process may no longer act."""
         if self.election:
             self.election.fence()
+
+    def acted(self, running: RunningPass) -> None:
+        self._latecomers.note(running)
+
+    def late(self) -> list[Making]:
+        """The objects for which a handler may have made something after another replica began."""
+        return self._latecomers.among([*self.passes(), *self.threads()])
 
     def _pace(self) -> float:
         """Events are cheaper in bunches, and behind a long queue none is served sooner for less."""

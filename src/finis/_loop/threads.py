@@ -32,7 +32,7 @@ def handler_thread() -> Iterator[None]:
             running.runtime.fence()
         yield
     finally:
-        _busy.pop(token, None)
+        _ended(token)
 
 
 class Executor(ThreadPoolExecutor):
@@ -42,5 +42,11 @@ class Executor(ThreadPoolExecutor):
         future = super().submit(fn, *args, **kwargs)
         if running := current_pass.get():
             _busy[future] = running
-            future.add_done_callback(_busy.pop)
+            future.add_done_callback(_ended)
         return future
+
+
+def _ended(work: object) -> None:
+    if running := _busy.get(work):
+        running.runtime.acted(running)
+        del _busy[work]

@@ -14,6 +14,7 @@ from finis._base.objects import Change, Object
 from finis._base.resource import Resource
 from finis._cache.informers import Informers
 from finis._loop.key import Key
+from finis._loop.record.entries import Making
 from finis._loop.storms import Wrote
 
 # One state of one object: its UID and resourceVersion.
@@ -24,6 +25,9 @@ Unconfirmed = dict[tuple[Kind, str | None, str], Resource]
 class Fenced(Protocol):
     def fence(self) -> None:
         """Raise unless this process may still act."""
+
+    def acted(self, running: RunningPass) -> None:
+        """Its handler has been at work until now."""
 
 
 @dataclass(slots=True)
@@ -46,6 +50,8 @@ class RunningPass:
     # Whether it has asked for its own key's next pass.
     again: bool = False
     unconfirmed: Unconfirmed = field(default_factory=dict)
+    # From `ctx.record` until its handler is known to have ended.
+    making: Callable[[], Making] | None = None
 
 
 current_pass: ContextVar[RunningPass | None] = ContextVar("finis_pass", default=None)

@@ -31,6 +31,11 @@ def set_up(log_format: str | None, level: str | None) -> None:
         root.setLevel(level.upper())
 
 
+def format_in_use() -> str:
+    formatters = (handler.formatter for handler in logging.getLogger().handlers)
+    return "json" if any(isinstance(each, _Json) for each in formatters) else "text"
+
+
 def _time(record: logging.LogRecord) -> str:
     moment = datetime.fromtimestamp(record.created, UTC)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

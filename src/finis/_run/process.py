@@ -10,6 +10,7 @@ from finis._client.client import Client
 from finis._loop.election import Election
 from finis._loop.lease import clock
 from finis._loop.loop import Loop
+from finis._loop.record.late import keep_as_orphans
 from finis._loop.runtime import GRACE, Runtime, Settings
 from finis._run.watchdog import Watchdog
 
@@ -93,4 +94,6 @@ async def _campaign(election: Election, runtime: Runtime) -> AsyncIterator[async
             timer.cancel()
         # With a thread still at work, the Lease has to run out: the process ends before it does.
         if not runtime.threads():
+            if late := runtime.late():
+                await keep_as_orphans(runtime.api, late)
             await election.release()

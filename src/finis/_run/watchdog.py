@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import sys
 import threading
 import time
@@ -15,6 +14,7 @@ from finis._base import metrics
 from finis._loop.lease import clock
 from finis._loop.runtime import Runtime
 from finis._loop.writes import RunningPass, current_pass
+from finis._run.last_words import exit_now
 
 _log = logging.getLogger("finis")
 _TICK = 0.25
@@ -97,4 +97,4 @@ class Watchdog:
             saying = threading.Thread(target=_log.error, args=(message, acting[0].key, election))
             saying.start()
             saying.join(election.duration / 30)
-            os._exit(1)
+            exit_now(self._runtime.api.transport.config, self._runtime.late())

@@ -6,5 +6,6 @@ way, the object is "young", and nothing is made for it unless its state is store
 
 `ledger` is what a running Loop calls. `youth` knows which objects are young, `departures` deals
 with those that went, `history` asks the server how, and `secrets` stores the `entries`.
+`late` is for reconciles that outlast the Lease.
 `search` reads them from outside, and `home` tells whether they are the controller's own.
 """

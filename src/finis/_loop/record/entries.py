@@ -84,6 +84,14 @@ class Entry(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=
         return Object.from_dict(body, kind)
 
 
+class Making(NamedTuple):
+    """An object that a pass is making things for, and the record in which it belongs."""
+
+    entry: Entry
+    home: str
+    record: str
+
+
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _entries = msgspec.json.Decoder(list[Entry]).decode
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -15,9 +16,10 @@ from finis._loop.key import Key
 from finis._loop.record import youth
 from finis._loop.record.cleanup import Cleanup
 from finis._loop.record.departures import Departure, Departures, inherited
-from finis._loop.record.entries import Entry, Id, entry_for, number
+from finis._loop.record.entries import Entry, Id, Making, entry_for, number
 from finis._loop.record.history import FORCED, Verdict
 from finis._loop.record.secrets import Record
+from finis._loop.writes import current_pass
 
 if TYPE_CHECKING:
     from finis._loop.context import LoopContext
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("finis")
 TEND_SECONDS = 5.0
+_REREAD_SECONDS = 120
 _CLOSING_SECONDS = 2
 
 
@@ -101,9 +104,15 @@ class Ledger:
         key, held = Key.of(obj), self._held(obj)
         if obj.deleting:
             await self._record_deleting(key, obj, held)
-            return
-        if not held:
-            return
+        elif held:
+            await self._record_living(key, obj, held)
+            if running := current_pass.get():
+                record = self._record
+                running.making = lambda: Making(
+                    self._entry(obj, held), record.namespace, record.name
+                )
+
+    async def _record_living(self, key: Key, obj: Object, held: tuple[str, ...]) -> None:
         watched = self._watched(obj)
         if key in self._bare or not (watched and watched.uid == obj.uid and self._held(watched)):
             # The watch has yet to show the finalizer.
@@ -162,8 +171,9 @@ class Ledger:
         """Drop the entries whose time is up, and store what no pass has waited for."""
         while True:
             try:
-                if self._reads >= 0 and (self._orphaned or self._departures.waiting):
-                    # Only a read shows what `finis orphans` has done.
+                unread = time.monotonic() - self._record.loaded_at > _REREAD_SECONDS
+                if self._reads >= 0 and (self._orphaned or self._departures.waiting or unread):
+                    # Only a read shows what `finis orphans`, or a former leader, has done.
                     await self._record.load(again=True)
                 await self._catch_up()
                 self._departures.notice_decisions()

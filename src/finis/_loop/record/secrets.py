@@ -61,7 +61,7 @@ class Record:
         self, api: Api, namespace: str, name: str, warn: Callable[[Error], None] | None = None
     ) -> None:
         self.namespace, self.name = namespace, name
-        self.loaded = False
+        self.loaded, self.loaded_at = False, 0.0
         # Counts the reads, which are what brings other processes' entries.
         self.reads = 0
         self._api, self._warn = api, warn
@@ -124,7 +124,7 @@ class Record:
         async with self._turn:
             if again or not self.loaded:
                 await each(self._pages, read)
-                self.loaded = True
+                self.loaded, self.loaded_at = True, time.monotonic()
 
     async def save(self, *ids: Id) -> None:
         """Store these changes, or raise why not. All who wait at the same time share one write."""
