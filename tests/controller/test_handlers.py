@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 
 import finis
+from finis._controller import status
 from finis._controller.errors import Interrupt
 from finis._controller.rules.conditions import find_condition
 from finis.kinds import ConfigMap, Event, Secret
@@ -131,12 +132,31 @@ async def test_a_status_may_be_saved_often_and_return_to_its_first_value(rig, ei
     assert (await rig.kube.refresh(widget)).status["phase"] == "Idle"
 
 
+def schema(**fields):
+    return {"type": "object", "properties": {"status": {"type": "object", **fields}}}
+
+
+async def test_a_pruned_field_is_stored_once_the_schema_has_it(
+    rig, control_plane, monkeypatch, caplog
+):
+    monkeypatch.setattr(status, "_RELEARN_SECONDS", 1)
+    name = unique("Narrow").replace("-", "")
+    kind = install_crd(control_plane, API, name, schema=schema())
+
+    def reconcile(obj, ctx):
+        ctx.status["id"] = 7
+        ctx.recheck(0.2)
+
+    async with rig.running(controller(reconcile, kind=kind)):
+        obj = await rig.make(kind=kind)
+        await until(lambda: "does not keep status.id" in caplog.text)
+        install_crd(control_plane, API, name, schema=schema(properties={"id": {"type": "integer"}}))
+        await rig.when(obj, lambda now: now.status == {"id": 7})
+
+
 async def test_a_saved_status_that_is_pruned_stops_the_pass_until_the_schema_has_it(
     rig, control_plane
 ):
-    def schema(**fields):
-        return {"type": "object", "properties": {"status": {"type": "object", **fields}}}
-
     name, made = unique("Narrow").replace("-", ""), []
     kind = install_crd(control_plane, API, name, schema=schema())
 

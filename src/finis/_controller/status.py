@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
@@ -33,6 +34,7 @@ from finis._kube.finalizers import edit, require_uid, require_version
 from finis.names import REASON_ANNOTATION, REASON_CONDITION
 
 _log = logging.getLogger("finis")
+_RELEARN_SECONDS = 300
 _NEEDED_FOR_A_REASON: tuple[Path, ...] = (
     ("conditions",),
     *(("conditions", None, field) for field in ("type", "reason", "message")),
@@ -46,6 +48,7 @@ class StatusWriter:
         self._resource: Resource | None = None
         self._dropped: dict[Path, bool] = {}
         self._refuses_reason = False
+        self._learning_since = 0.0
         # The UIDs whose status should be showing our reason.
         self._showing: set[str] = set()
 
@@ -97,8 +100,11 @@ class StatusWriter:
 
     async def _served(self, obj: Object) -> Resource:
         resource = await self._api.resource(obj.kind)
-        if resource != self._resource:
+        # Discovery does not show that a schema has been mended.
+        stale = time.monotonic() - self._learning_since > _RELEARN_SECONDS and is_custom(obj.kind)
+        if resource != self._resource or stale:
             self._resource, self._dropped, self._refuses_reason = resource, {}, False
+            self._learning_since = time.monotonic()
         return resource
 
     def _keeps_reason(self, obj: Object) -> bool:
@@ -158,7 +164,7 @@ class StatusWriter:
                 ours = path[0] in ("conditions", "observedGeneration")
                 _log.log(
                     logging.INFO if ours else logging.WARNING,
-                    "%s does not keep %s, so it is not written again until a restart",
+                    "%s does not keep %s, so it is left out for some minutes",
                     resource.name,
                     field_name(path),
                 )
