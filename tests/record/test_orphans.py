@@ -9,6 +9,8 @@ import pytest
 from msgspec import structs
 
 import finis
+from finis._loop.record import ledger
+from finis._loop.record.entries import entry_for
 from finis._loop.record.secrets import Record
 from finis._orphans import cleaning, orphans
 from tests.record.disks import IMAGE, Disk
@@ -59,6 +61,16 @@ async def test_the_command_lists_cleans_up_and_forgets(site, kubeconfig, tmp_pat
     assert (done.returncode, "/b is not cleaned up" in done.stderr) == (1, True)
     assert [file.name for file in tmp_path.glob("*.removed")] == ["a-1.removed"]
     assert [entry.name for entry in await site.entries()] == ["b"]
+
+
+async def test_a_leader_learns_of_an_orphan_that_another_process_stored(site, monkeypatch):
+    monkeypatch.setattr(ledger, "_REREAD_SECONDS", 0.5)
+    async with site.running():
+        disk = await site.kube.refresh(await site.made())
+        record = Record(site.kube._api, site.name, site.name)
+        record.put(entry_for(site.name, "orphan", disk, [IMAGE]))
+        await record.save(*record.unsaved)
+        await until(site.ctx._runner.ledger.orphans)
 
 
 async def test_a_name_that_is_no_orphans_changes_nothing(site):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
@@ -96,6 +96,70 @@ async def test_a_relist_that_skips_the_event_asks_the_history(site, gate):
         site.proxy.expire_watches()
         await blind.aclose()
         await until(lambda: site.removed)
+
+
+@asynccontextmanager
+async def blind_to_its_finalizer(site, gate, disk):
+    """The watch shows the disk without the finalizer, and loses all that follows in the block."""
+    async with AsyncExitStack() as stack:
+        with site.proxy.pause(verb="patch") as patch:
+            async with AsyncExitStack() as overtaking:
+                await overtaking.enter_async_context(gate.deleting(disk))
+                await stack.enter_async_context(site.running())
+                await until(lambda: patch.hits)
+                held = stack.enter_context(site.proxy.hold_watches())
+                patch.release()
+
+                async def is_held():
+                    return (await site.kube.refresh(disk)).finalizers
+
+                await until(is_held)
+
+        async def relist():
+            site.proxy.expire_watches()
+            held.release()
+
+        yield relist
+
+
+async def test_a_relist_cleans_up_what_a_namesakes_reply_had_hidden(site, gate):
+    disk = await site.make()
+    async with blind_to_its_finalizer(site, gate, disk) as relist:
+        await until(lambda: site.images)
+        namesake = await site.make(spec={"size": 9})
+        await site.ctx.kube.patch(namesake, {"metadata": {"labels": {"seen": "yes"}}})
+        await relist()
+        await until(lambda: site.removed and site.images == {"d": {"size": 9}})
+    assert [each.uid for each in site.removed] == [disk.uid]
+
+
+async def test_a_relist_may_come_before_the_reply_that_confirms_the_finalizer(site, gate):
+    disk = await site.make()
+    with site.proxy.pause(verb="patch", after=True) as reply:
+        async with blind_to_its_finalizer(site, gate, disk) as relist:
+            await relist()
+            await until(lambda: not site.ctx.cache(Disk).list())
+            reply.release()
+            await until(lambda: site.removed)
+    assert not site.images
+
+
+async def test_an_object_that_no_watch_ever_showed_is_judged_when_its_time_is_up(
+    site, gate, monkeypatch
+):
+    monkeypatch.setattr(youth, "WINDOW", 2)
+    async with site.running():
+        await site.made("first")
+        with site.proxy.hold_watches():
+            disk = await site.make()
+            async with gate.deleting(disk):
+                await site.ctx.record(await site.ctx.kube.add_finalizer(disk, IMAGE))
+            namesake = await site.make()
+            await site.ctx.kube.patch(namesake, {"metadata": {"labels": {"seen": "yes"}}})
+            await site.kube.delete(namesake)
+            site.proxy.expire_watches()
+        await until(lambda: site.removed)
+    assert [each.uid for each in site.removed] == [disk.uid]
 
 
 @pytest.mark.parametrize("lingers", [False, True])

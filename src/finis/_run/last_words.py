@@ -37,7 +37,7 @@ def exit_now(config: Config, late: list[Making]) -> NoReturn:
 
 
 def main() -> NoReturn:
-    # It ends by itself within seconds.
+    # It ends by itself, within a Pod's default grace period.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     config, late, log_format = pickle.load(sys.stdin.buffer)
     logs.set_up(log_format, None)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from finis._loop.writes import RunningPass
 
 _log = logging.getLogger("finis")
 _LATE = "a replica that had been frozen went on with a reconcile, perhaps after its cleanup"
-_SECONDS = 10
+_SECONDS = 30
 
 
 class _Ended(NamedTuple):
@@ -59,16 +60,22 @@ class Latecomers:
 async def keep_as_orphans(api: Api, late: list[Making]) -> None:
     """Call it once their handlers have ended: a cleanup that has yet to begin then comes last."""
     api, doubtful = replace(api, field_manager="finis", observer=None), late
-    try:
+    kept = "that cannot be recorded: no answer came"
+    with suppress(TimeoutError):
         async with asyncio.timeout(_SECONDS):
-            found = await look_up(api, [each.entry.ref for each in late])
-            doubtful = [m for m in late if not (obj := found.get(m.entry.ref)) or obj.deleting]
-            for where in {(each.home, each.record) for each in doubtful}:
-                entries = [each.entry for each in doubtful if (each.home, each.record) == where]
-                await _store(api, Record(api, *where), entries)
-        kept = "`finis orphans` lists it"
-    except (Error, TimeoutError) as error:
-        kept = f"that cannot be recorded: {str(error) or 'no answer came'}"
+            while True:
+                try:
+                    found = await look_up(api, [each.entry.ref for each in late])
+                    doubtful = [m for m in late if not (o := found.get(m.entry.ref)) or o.deleting]
+                    for where in {(each.home, each.record) for each in doubtful}:
+                        entries = [m.entry for m in doubtful if (m.home, m.record) == where]
+                        await _store(api, Record(api, *where), entries)
+                    kept = "`finis orphans` lists it"
+                    break
+                except Error as error:
+                    # What froze the process may have cut it off too.
+                    kept = f"that cannot be recorded: {error}"
+                    await asyncio.sleep(1)
     for each in doubtful:
         _log.warning(
             "%s: possible leak: uid %s: %s; %s", each.entry.ref, each.entry.uid, _LATE, kept

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from finis._base.errors import Error, Wait
 from finis._base.kind import Kind
 from finis._base.objects import Change, Object, Ref, view
+from finis._cache.store import Store
 from finis._loop.key import Key
 from finis._loop.record import youth
 from finis._loop.record.cleanup import Cleanup
@@ -113,6 +114,8 @@ class Ledger:
                 )
 
     async def _record_living(self, key: Key, obj: Object, held: tuple[str, ...]) -> None:
+        if key in self._bare and self._was_missed(key, obj):
+            self._departures.add(Departure(obj, held))
         watched = self._watched(obj)
         if key in self._bare or not (watched and watched.uid == obj.uid and self._held(watched)):
             # The watch has yet to show the finalizer.
@@ -179,7 +182,7 @@ class Ledger:
                 self._departures.notice_decisions()
                 for uid in await self._youth.expire(self._awaits_news):
                     if (entry := self._record.get(Id(self._name, uid))) and entry.state == "young":
-                        self._record.drop(entry.id)
+                        self._outlived(entry)
                 await self._save_all()
             except Error as error:
                 _log.debug("%s: cannot tend the record: %s", self._name, error)
@@ -193,9 +196,25 @@ class Ledger:
 
     def _awaits_news(self, kind: Kind, ref: Ref) -> bool:
         key = Key(kind, ref.namespace, ref.name)
-        store = self._runner.context.cache(kind)._informer_for(ref.namespace).store
-        states = (store.get(ref.namespace, ref.name), store.watched(ref.namespace, ref.name))
-        return key in self._departures.waiting or any(s and s.uid == ref.uid for s in states)
+        return key in self._departures.waiting or self._is_known(key, ref.uid)
+
+    def _is_known(self, key: Key, uid: str | None) -> bool:
+        store = self._store(key.kind, key.namespace)
+        states = (store.get(key.namespace, key.name), store.watched(key.namespace, key.name))
+        return any(state and state.uid == uid for state in states)
+
+    def _was_missed(self, key: Key, obj: Object) -> bool:
+        """Whether a list dropped it before the reply came that showed its finalizer."""
+        passed = self._store(key.kind, key.namespace).has_seen(obj)
+        return passed and not (self._is_known(key, obj.uid) or self._departures.find(key, obj.uid))
+
+    def _outlived(self, entry: Entry) -> None:
+        for key in self._keys(entry):
+            if self._is_known(key, entry.uid):
+                self._record.drop(entry.id)
+            elif not self._departures.find(key, entry.uid):
+                # Only replies ever showed it, so nothing has told how it went.
+                self._take_on(entry, key)
 
     async def _save_all(self) -> None:
         await self._record.save(*(id_ for id_ in self._record.unsaved if id_.loop == self._name))
@@ -203,11 +222,15 @@ class Ledger:
     def _went(self, change: Change, held: tuple[str, ...]) -> None:
         obj = change.object
         self._youth.end(obj.uid)
-        departures = self._departures
+        departures, entry = self._departures, self._record.get(Id(self._name, obj.uid))
+        young = entry if change.listed and entry and entry.state == "young" else None
+        if young and not {*young.finalizers} <= {*held} and _is_as_new(young, obj):
+            # The cache lost the reply that added the finalizer, to a reply about a namesake.
+            obj = young.object(obj.kind)
+            held = self._held(obj)
         if self._is_released(obj, held):
             if not departures.find(Key.of(obj), obj.uid):
                 departures.released.pop(obj.uid, None)
-                entry = self._record.get(Id(self._name, obj.uid))
                 # Another installation that shares the record may owe it a cleanup.
                 if entry and {*entry.finalizers} & {*obj.finalizers} <= {*held}:
                     self._drop_young(obj)
@@ -279,14 +302,12 @@ class Ledger:
 
     def _ours(self) -> list[tuple[Entry, Key]]:
         """Shards, and installations that split a kind, share a record."""
-        keys = (
-            (entry, Key(kind, entry.namespace, entry.name))
-            for entry in self._record
-            if entry.loop == self._name
-            for kind in self._runner.loop.kinds
-            if entry.is_of(kind)
-        )
-        return [(entry, key) for entry, key in keys if self._is_ours(key)]
+        own = (entry for entry in self._record if entry.loop == self._name)
+        return [(entry, key) for entry in own for key in self._keys(entry) if self._is_ours(key)]
+
+    def _keys(self, entry: Entry) -> list[Key]:
+        kinds = filter(entry.is_of, self._runner.loop.kinds)
+        return [Key(kind, entry.namespace, entry.name) for kind in kinds]
 
     def _is_ours(self, key: Key) -> bool:
         namespaces = self._runner.context.namespaces
@@ -324,8 +345,10 @@ class Ledger:
 
     def _watched(self, obj: Object) -> Object | None:
         """The last state under that name that `saw` was told. A reply can be newer."""
-        informer = self._runner.context.cache(obj.kind)._informer_for(obj.namespace)
-        return informer.store.watched(obj.namespace, obj.name)
+        return self._store(obj.kind, obj.namespace).watched(obj.namespace, obj.name)
+
+    def _store(self, kind: Kind, namespace: str | None) -> Store:
+        return self._runner.context.cache(kind)._informer_for(namespace).store
 
 
 def _is_as_new(entry: Entry, obj: Object) -> bool:
