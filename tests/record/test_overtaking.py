@@ -144,6 +144,20 @@ async def test_a_relist_may_come_before_the_reply_that_confirms_the_finalizer(si
     assert not site.images
 
 
+async def test_an_object_that_goes_while_its_record_fails_gets_nothing_made(site, gate):
+    disk, site.attached = await site.make(), 1
+    writes = {"verb": "write", "resource": "secrets"}
+    with site.proxy.pause(**writes) as write, site.proxy.drop_reply(times=None, **writes):
+        async with AsyncExitStack() as stack:
+            async with gate.deleting(disk):
+                await stack.enter_async_context(site.running(killed=True))
+                await until(lambda: write.hits)
+            await until(lambda: not site.ctx.cache(Disk).list())
+            write.release()
+            await until(lambda: site.attached > 1)
+    assert not site.images
+
+
 async def test_an_object_that_no_watch_ever_showed_is_judged_when_its_time_is_up(
     site, gate, monkeypatch
 ):

@@ -137,7 +137,8 @@ class Ledger:
         except Error as error:
             for uid in await self._youth.outgrown([obj.uid]):
                 self._record.drop(Id(self._name, uid))
-            if obj.uid in self._youth:
+            # Youth also ends with the object, whose cleanup only this process would know to run.
+            if obj.uid in self._youth or not self._is_known(key, obj.uid):
                 raise Wait(
                     f"for {youth.WINDOW:g}s after its finalizer was added, a DELETE can still "
                     f"remove it, and it cannot be recorded: {error}",
