@@ -49,33 +49,44 @@ disks = finis.Controller(
 
 
 @pytest.mark.parametrize("how", ["ends", "hangs", "awaits"])
-async def test_its_object_becomes_an_orphan_unless_it_lives(how, site, kubeconfig, tmp_path):
+async def test_its_object_becomes_an_orphan_unless_its_cleanup_is_still_to_come(
+    how, site, kubeconfig, tmp_path
+):
     (tmp_path / "op.py").write_text(PROGRAM.format(name=site.name))
     options = {"kubeconfig": kubeconfig, "cwd": tmp_path}
     run = ["run", "op.py", "-n", site.name, "--lease", f"{site.name}/lock"]
     run += ["--lease-duration", "6s", "--log-format", "json"]
-    gone, _ = await site.make("gone"), await site.make("lives")
+    gone, released, _ = [await site.make(name) for name in ("gone", "released", "lives")]
 
     with start_finis(*run, env={"HOW": how}, **options) as frozen:
-        await until(lambda: len(list(tmp_path.glob("*.begun"))) == 2)
+        await until(lambda: len(list(tmp_path.glob("*.begun"))) == 3)
         frozen.process.send_signal(signal.SIGSTOP)
         with start_finis(*run, **options):
             await site.kube.delete(gone)
 
             async def is_gone():
-                return [disk.name for disk in await site.kube.list(Disk)] == ["lives"]
+                return [disk.name for disk in await site.kube.list(Disk)] == ["lives", "released"]
 
             await until(is_gone)
+        await site.set_finalizers(released)
         (tmp_path / "gone.removed").unlink()
         (tmp_path / "thawed").touch()
         frozen.process.send_signal(signal.SIGCONT)
-        assert frozen.wait() == 1
+        frozen.wait_for("reconciles outlasted the Lease")
+        frozen.terminate()
 
     said = [json.loads(line)["msg"] for line in frozen.output.splitlines()]
     assert [line for line in said if "possible leak" in line and gone.uid in line]
     listed = json.loads(run_finis("orphans", "op.py", "-o", "json", **options).stdout)["orphans"]
     assert [(each["object"]["name"], "frozen" in each["reason"]) for each in listed] == [
-        ("gone", True)
+        ("gone", True),
+        ("released", True),
     ]
-    assert run_finis("orphans", "op.py", "--clean-up", "--yes", **options).returncode == 0
-    assert sorted(file.name for file in tmp_path.glob("*.[ir]*")) == ["gone.removed", "lives.img"]
+    assert (
+        run_finis(
+            "orphans", "op.py", "--clean-up", f"{site.name}/gone", "--yes", **options
+        ).returncode
+        == 0
+    )
+    assert [file.name for file in tmp_path.glob("*.removed")] == ["gone.removed"]
+    assert not (tmp_path / "gone.img").exists()

@@ -158,6 +158,32 @@ async def test_an_object_that_goes_while_its_record_fails_gets_nothing_made(site
     assert not site.images
 
 
+async def test_what_only_a_reply_has_shown_waits_for_the_watch_and_is_young(site):
+    manifest = {"metadata": {"name": "d", "finalizers": [IMAGE]}, "spec": {}}
+    async with site.running():
+        await site.made("first")
+        with site.proxy.hold_watches():
+            head = {"apiVersion": Disk.api_version, "kind": Disk.kind}
+            disk = await site.ctx.kube.create(head | manifest)
+            site.ctx.enqueue(finis.Key.of(disk))
+            await until(
+                lambda: "d" in site.images or counted(metrics.RETRIES, *[site.name] * 2) > 1
+            )
+            assert "d" not in site.images
+            site.proxy.expire_watches()
+        await until(lambda: "d" in site.images)
+        assert await site.has(disk, "young")
+
+
+async def test_loops_that_split_a_kind_leave_each_others_entries(site):
+    async with site.running(killed=True, loop=site.loop(selector="side=a")):
+        theirs = await site.made("a", labels={"side": "a"})
+    async with site.running(loop=site.loop(selector="side=b")):
+        await site.made("b", labels={"side": "b"})
+        await until(lambda: not site.ctx._runner.ledger.unfinished())
+    assert await site.has(theirs, "young")
+
+
 async def test_an_object_that_no_watch_ever_showed_is_judged_when_its_time_is_up(
     site, gate, monkeypatch
 ):

@@ -123,7 +123,12 @@ class Engine:
     async def _handle(self, key: Key, ctx: LoopContext) -> float | None:
         state = self.state
         state.invoker.require_idle(key)
-        await self._forget_gone(key)
+        if key in self._gone:
+            before = state.cached(key)
+            await self._forget_gone(key)
+            if (now := state.cached(key)) and not (before and before.uid == now.uid):
+                # A namesake came meanwhile, and its predecessor's cleanup has to come first.
+                return 0
         try:
             if obj := state.cached(key):
                 return await self._pass(Subject(obj, state.api, state.status))

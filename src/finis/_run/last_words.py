@@ -31,14 +31,14 @@ def exit_now(config: Config, late: list[Making]) -> NoReturn:
                 pickle.dump((config, late, logs.format_in_use()), file)
                 file.seek(0)
                 os.dup2(file.fileno(), 0)
+                # The mask outlasts `exec`. It ends by itself, within a Pod's default grace period.
+                signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
                 os.execv(sys.executable, [sys.executable, "-c", _PROGRAM, *sys.path])
     finally:
         os._exit(1)
 
 
 def main() -> NoReturn:
-    # It ends by itself, within a Pod's default grace period.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     config, late, log_format = pickle.load(sys.stdin.buffer)
     logs.set_up(log_format, None)
 

@@ -18,6 +18,7 @@ import msgspec
 
 from finis._base.errors import Error
 from finis._base.kind import Kind
+from finis._base.objects import Object
 from finis._kube.api import Api
 from finis._kube.lookup import look_up
 from finis._loop.election import Election
@@ -59,14 +60,25 @@ class Latecomers:
 
 async def keep_as_orphans(api: Api, late: list[Making]) -> None:
     """Call it once their handlers have ended: a cleanup that has yet to begin then comes last."""
-    api, doubtful = replace(api, field_manager="finis", observer=None), late
-    kept = "that cannot be recorded: no answer came"
+    # First, since a process that is being stopped may not get further.
+    objects = ", ".join(f"{each.entry.ref} (uid {each.entry.uid})" for each in late)
+    _log.warning("reconciles outlasted the Lease; looking whether these still live: %s", objects)
+    keeping = asyncio.create_task(_keep(replace(api, field_manager="finis", observer=None), late))
+    try:
+        await asyncio.shield(keeping)
+    finally:
+        # A Pod that thaws is often being deleted too.
+        await keeping
+
+
+async def _keep(api: Api, late: list[Making]) -> None:
+    doubtful, kept = late, "that cannot be recorded: no answer came"
     with suppress(TimeoutError):
         async with asyncio.timeout(_SECONDS):
             while True:
                 try:
                     found = await look_up(api, [each.entry.ref for each in late])
-                    doubtful = [m for m in late if not (o := found.get(m.entry.ref)) or o.deleting]
+                    doubtful = [m for m in late if not _is_held(found.get(m.entry.ref), m.entry)]
                     for where in {(each.home, each.record) for each in doubtful}:
                         entries = [m.entry for m in doubtful if (m.home, m.record) == where]
                         await _store(api, Record(api, *where), entries)
@@ -80,6 +92,11 @@ async def keep_as_orphans(api: Api, late: list[Making]) -> None:
         _log.warning(
             "%s: possible leak: uid %s: %s; %s", each.entry.ref, each.entry.uid, _LATE, kept
         )
+
+
+def _is_held(obj: Object | None, entry: Entry) -> bool:
+    # The Metacontroller also cleans up after a live parent that has left its selector.
+    return bool(obj and not obj.deleting and {*entry.finalizers} <= {*obj.finalizers})
 
 
 async def _store(api: Api, record: Record, entries: list[Entry]) -> None:

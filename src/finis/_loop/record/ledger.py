@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from finis._base.errors import Error, Wait
 from finis._base.kind import Kind
 from finis._base.objects import Change, Object, Ref, view
+from finis._base.selectors import Selector
 from finis._cache.store import Store
 from finis._loop.key import Key
 from finis._loop.record import youth
@@ -55,7 +56,8 @@ class Ledger:
             self._went(change, held)
             return
         had = self._held(old) if old and old.uid == obj.uid else ()
-        if held and not had:
+        # A list's `old` may be a reply, which began no youth.
+        if held and (change.listed or not had):
             now = self._api.transport.server_now()
             self._youth.begin(obj, youth.seconds_held(obj, held, now) if change.listed else 0)
         self._youth.watched(obj)
@@ -84,8 +86,8 @@ class Ledger:
             self._orphaned.setdefault(key, "")
         if obj := self._cached(key):
             watched = self._watched(obj)
-            if watched and watched.uid != obj.uid:
-                # A reply has shown a namesake. Its predecessor's end may call for a cleanup.
+            if not (watched and watched.uid == obj.uid):
+                # Only a reply has shown it. A predecessor's end may yet call for a cleanup.
                 return 0.1
             if succeeds or self._orphaned.get(key, obj.uid) != obj.uid:
                 await self._await_orphans(key, obj)
@@ -293,6 +295,9 @@ class Ledger:
 
     def _take_on(self, entry: Entry, key: Key) -> None:
         cached, state = self._cached(key), entry.object(key.kind)
+        if not Selector(self._runner.loop.selector).matches(state.labels):
+            # Loops that split a kind by their selectors share a record.
+            return
         if cached and cached.uid == entry.uid and self._held(cached):
             # The other process's clock is not ours.
             self._youth.begin(cached)
