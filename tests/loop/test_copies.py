@@ -24,7 +24,7 @@ READING = rule("get list watch", "configmaps")
 def _no_exit(monkeypatch, caplog):
     """Here, the process that a lost Lease would end is pytest's."""
     caplog.set_level("INFO")
-    monkeypatch.setattr("finis._run.watchdog.os", None)
+    monkeypatch.setattr("finis._run.watchdog.exit_now", None)
     monkeypatch.setattr("finis._run.watchdog.Watchdog._enforce_lease", _only_note_work)
 
 
