@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import click
@@ -75,7 +76,11 @@ def print_json(document: Any) -> None:
     """The one document of `-o json`. It is ASCII, so no control character reaches a terminal."""
     import json
 
-    click.echo(json.dumps(document, indent=2))
+    # In parts: all its pieces at once take five times the memory of the text.
+    pieces = json.JSONEncoder(indent=2).iterencode(document)
+    while part := "".join(islice(pieces, 50_000)):
+        click.echo(part, nl=False)
+    click.echo()
 
 
 def can_ask() -> bool:
