@@ -157,6 +157,20 @@ def test_a_manifest_with_its_operator_finishes(control_plane, tmp_path):
         assert len(app.scene.report("-f", "-", input=text)["absent"]) == 8
 
 
+def test_a_secret_that_only_the_operators_role_names_outlives_its_cleanups(control_plane, tmp_path):
+    with Installation(control_plane, tmp_path).running() as app:
+        subject = {"kind": "ServiceAccount", "name": "crates"}
+        binding = {"roleRef": {"kind": "Role", "name": "login"}, "subjects": [subject]}
+        rules = [{**rule("get", "secrets"), "resourceNames": ["login"]}]
+        app.scene.add(manifest(RBAC, "Role", "login", rules=rules))
+        app.scene.add(manifest(RBAC, "RoleBinding", "login", **binding))
+        secrets = [app.scene.add(manifest("v1", "Secret", name)) for name in ("login", "other")]
+        plan = app.scene.report("-f", "-", "--dry-run", input=stream(*app.objects, *secrets))
+        assert names(plan["waves"][0]) == ["a", "b", "c", "other"]
+        assert "login" in names(plan["waves"][1])
+        app.scene.report("-f", "-", input=stream(*app.objects))
+
+
 async def test_a_namespace_with_its_operator(control_plane, kubeconfig, tmp_path):
     """Three at once, since the namespace controller takes its time."""
     with (

@@ -29,7 +29,11 @@ def needs(inquiry: Inquiry, workload: Object) -> tuple[Ref, ...]:
     namespace, account = workload.namespace, account_of(workload)
     inquiry.need(Listing(kinds.Service, namespace), *map(Listing, HOOK_KINDS))
     found = [_ref(kinds.ServiceAccount, namespace, account.name)]
-    for binding in inquiry.once(rbac, vantage(inquiry, namespace)).bindings(account):
+    roles = inquiry.once(rbac, vantage(inquiry, namespace))
+    # What it reads through the API shows in no Pod.
+    for kind, resource in ((kinds.Secret, "secrets"), (kinds.ConfigMap, "configmaps")):
+        found += [_ref(kind, *place) for place in sorted(roles.named(account, resource))]
+    for binding in roles.bindings(account):
         role = dig(binding, "roleRef")
         home = binding.namespace if role["kind"] == "Role" else None
         found += [binding.ref, Ref(kinds.Role.api_version, role["kind"], home, role["name"])]

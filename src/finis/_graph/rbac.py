@@ -128,6 +128,16 @@ class Rbac:
             for resource in rule.get("resources") or ()
         }
 
+    def named(self, account: Account, resource: str) -> set[tuple[str, str]]:
+        """The namespaces and names of the objects of a core resource that its roles single out."""
+        return {
+            (binding.namespace or account.namespace, name)
+            for binding, key in self._bindings.get(account, ())
+            for rule in self._roles.get(key, ())
+            if resource in (rule.get("resources") or ()) and "" in (rule.get("apiGroups") or ())
+            for name in rule.get("resourceNames") or ()
+        }
+
     def grants(self, group: str, plural: str) -> dict[str | None, Grants]:
         """The accounts whose rules mention a kind, by namespace; None is the whole cluster."""
         if (group, plural) not in self._grants:
