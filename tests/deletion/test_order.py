@@ -198,6 +198,20 @@ def test_a_child_outlives_its_owners_cleanup_controlled_or_not():
         assert Case(named).waves == ["parent", "child"]
 
 
+def test_an_owner_does_not_wait_for_the_stuck_cleanup_of_its_dependent():
+    named = [make("Policy", "top"), make("Bucket", "stuck", held=True, owners=["top"])]
+    case = Case(named, [make("ConfigMap", "child", owners=["stuck"])])
+    assert case.deleted_while("stuck", "child") == ["stuck", "top"]
+
+
+def test_the_contents_of_a_stuck_namespace_hold_back_what_they_use_only_for_a_while():
+    user = make("Policy", "user", spec={"configMapRef": {"name": "used", "namespace": "far"}})
+    stuck = make("ConfigMap", "stuck", held=True)
+    case = Case([make("Namespace", "shop"), make("ConfigMap", "used", ns="far")], [user, stuck])
+    assert case.waves == ["stuck", "shop", "used"]
+    assert "used" in case.deleted_while("stuck", "shop", "user")
+
+
 def test_a_cycle_is_broken_and_reported_and_keeps_what_its_members_need():
     a = make("Bucket", "a", held=True, spec={"policyRef": {"name": "b"}, "configMapName": "c"})
     b = make("Policy", "b", held=True, spec={"bucketRef": {"name": "a"}})

@@ -20,7 +20,7 @@ from finis._deletion.rules.reach import Reach
 from finis._deletion.rules.steps import Steps
 from finis._deletion.rules.suspects import Suspects
 from finis._graph import storage
-from finis._graph.graph import HOOKS, NAMESPACES, WORKLOADS
+from finis._graph.graph import CONTAINERS, HOOKS, NAMESPACES, WORKLOADS
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -104,7 +104,11 @@ class _Builder:
             elif held or obj in HOOKS:
                 edges.add(uid, self._guard(used), Strength.CLEANUP)
             elif is_step or (trigger not in takers and self._options.cascade == "auto"):
-                edges.add(uid, takers, Strength.REFERENCE)
+                if trigger and not is_step and steps.objects[trigger] in CONTAINERS:
+                    # Its namespace may wait for something stuck, which has no need of this.
+                    edges.add(uid, self._briefly(takers), Strength.HEAD_START)
+                else:
+                    edges.add(uid, takers, Strength.REFERENCE)
         if held:
             self._order_after_cleanup(obj)
         if is_step:
@@ -118,7 +122,7 @@ class _Builder:
         if obj not in NAMESPACES:
             trigger = self._steps.trigger(uid)
             for child in (*self._descendants(obj), *self._graph.applied(obj)):
-                edges.add(uid, self._steps.takers(child) - {trigger}, Strength.CLEANUP)
+                edges.add(uid, self._steps.takers_past(child, uid) - {trigger}, Strength.CLEANUP)
         edges.add(uid, self._gates(obj, "UPDATE"), Strength.CLEANUP)
         for finalizer in cleanups(obj):
             found = self._controllers.releasers.get((uid, finalizer))
@@ -170,6 +174,11 @@ class _Builder:
     def _guard(self, obj: Object) -> list[str]:
         """A junction before every step that would remove this object, or something it needs."""
         return self._once(obj.uid, lambda: [obj])
+
+    def _briefly(self, takers: frozenset[str]) -> list[str]:
+        if takers not in self._junctions:
+            self._junctions[takers] = self._edges.junction(takers, timed=True)
+        return self._junctions[takers]
 
     def _guess(self, suspects: Suspects, key: Hashable, product: str | None) -> list[str]:
         return self._once((key, product), lambda: suspects.members(key, product))

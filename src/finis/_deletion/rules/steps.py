@@ -40,13 +40,17 @@ class Steps:
     def takers(self, obj: Object) -> frozenset[str]:
         """Every step whose DELETE would remove it, and so has to wait for what needs it."""
         if obj.uid not in self._takers:
-            found, todo = set(), [obj.uid] * (obj.uid in self._reach.doomed)
-            while todo:
-                if (uid := todo.pop()) not in found:
-                    found.add(uid)
-                    todo += self._parents(self._reach.doomed[uid])
-            self._takers[obj.uid] = frozenset(self.objects.keys() & found)
+            self._takers[obj.uid] = self.takers_past(obj, None)
         return self._takers[obj.uid]
+
+    def takers_past(self, obj: Object, holder: str | None) -> frozenset[str]:
+        """Those that would remove it while `holder` is still there, and so not by way of that."""
+        found, todo = set(), [obj.uid] * (obj.uid in self._reach.doomed)
+        while todo:
+            if (uid := todo.pop()) not in found and uid != holder:
+                found.add(uid)
+                todo += self._parents(self._reach.doomed[uid])
+        return frozenset(self.objects.keys() & found)
 
     def _parents(self, obj: Object) -> Iterator[str]:
         link, doomed = self._reach.links.get(obj.uid), self._reach.doomed
