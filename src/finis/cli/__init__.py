@@ -14,8 +14,8 @@ def main() -> int:
     if len(args) == 1 and args[0] in HELP_FLAGS:
         return write_last(overview())
 
-    # By default a collection starts every 700 objects, and imports make those by the thousand.
-    gc.set_threshold(50_000)
+    # By default a collection starts every 700 objects, and a command's imports make 50,000.
+    gc.set_threshold(100_000)
     from finis.cli.root import run
 
     code = run(args)
