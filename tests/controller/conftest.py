@@ -16,6 +16,9 @@ ONLY_PHASE = {
 def kinds(control_plane):
     install_crd(control_plane, API, "Plain", status=False)
     install_crd(control_plane, API, "Strict", schema=ONLY_PHASE)
+    status = ONLY_PHASE["properties"]["status"] | {"x-kubernetes-preserve-unknown-fields": True}
+    open_status = ONLY_PHASE | {"properties": ONLY_PHASE["properties"] | {"status": status}}
+    install_crd(control_plane, API, "Disk", schema=open_status)
     install_crd(control_plane, API, "Zone", namespaced=False)
     install_crd(control_plane, API, "Widget")
 

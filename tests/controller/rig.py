@@ -16,6 +16,8 @@ Widget = finis.Kind(API, "Widget")
 Plain = finis.Kind(API, "Plain")
 # Its schema keeps only status.phase.
 Strict = finis.Kind(API, "Strict")
+# Its status keeps any field, and status.phase is text.
+Disk = finis.Kind(API, "Disk")
 # Cluster-scoped.
 Zone = finis.Kind(API, "Zone")
 FINALIZER = "example.com/cleanup"

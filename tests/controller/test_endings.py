@@ -14,7 +14,7 @@ from finis.names import OWNER_ANNOTATION
 from tests.controller.rig import FINALIZER, Plain, Rig, Widget, config_map, controller
 from tests.controller.test_jobs import end, job, next_pod
 from tests.controller.test_related import HELD, holding, secret
-from tests.support import until
+from tests.support import new_namespace, until
 
 
 def role(obj):
@@ -95,6 +95,54 @@ async def test_a_once_child_outlives_the_cleanup(rig, collector, how):
         await rig.gone(login)
         await rig.gone(widget)
     assert [obj.uid for obj in found] == [login.uid]
+
+
+@pytest.mark.parametrize("held", [False, True])
+async def test_a_once_child_elsewhere_outlives_the_cleanup_and_no_more(rig, control_plane, held):
+    def cleanup(obj, ctx):
+        if not obj.spec.get("go"):
+            raise finis.Wait("not yet", seconds=600)
+        found.append(ctx.get(Secret, "login", namespace=far))
+        return finis.DONE
+
+    def reconcile(obj, ctx):
+        ctx.child(secret("login") | {"metadata": {"name": "login", "namespace": far}}, once=True)
+        if held:
+            ctx.hold(Secret, "login", namespace=far)
+        ctx.status["made"] = True
+
+    found, far = [], new_namespace(control_plane, "far")
+    operator = controller(reconcile, cleanup, owns=[Secret], reads=[Secret])
+    async with rig.running(operator, namespace=[rig.namespace, far]):
+        widget = await rig.when(await rig.make(), lambda o: o.status.get("made"))
+        if not held:
+            first = await rig.exists(Secret, "login", far)
+            await rig.kube.delete(first)
+            await rig.gone(first)
+        login = await rig.exists(Secret, "login", far)
+        await rig.kube.delete(widget)
+        await rig.says(widget, "Waiting", "not yet")
+        await rig.kube.delete(login)
+        await rig.settled()
+        await rig.kube.patch(widget, {"spec": {"go": True}})
+        await rig.gone(login)
+        await rig.gone(widget)
+    assert [obj.uid for obj in found] == [login.uid]
+
+
+async def test_a_copy_of_a_child_takes_none_of_the_originals_ties(rig, control_plane):
+    def reconcile(obj, ctx):
+        copy = ctx.child(secret("login"), once=True).to_dict()
+        copy["metadata"]["namespace"] = far
+        ctx.child(copy)
+
+    far = new_namespace(control_plane, "far")
+    async with rig.running(controller(reconcile, owns=[Secret]), namespace=[rig.namespace, far]):
+        widget = await rig.make()
+        copy = await rig.exists(Secret, "login", far)
+        assert not (copy.owners or copy.finalizers)
+        await rig.kube.delete(widget)
+        await rig.gone(copy)
 
 
 async def refuses(rig):

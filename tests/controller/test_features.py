@@ -3,13 +3,14 @@
 import asyncio
 import time
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 import pytest
 
 import finis
 from finis.kinds import ConfigMap, Event
 from finis.names import PAUSE_ANNOTATION
-from tests.controller.rig import FINALIZER, config_map, controller
+from tests.controller.rig import API, FINALIZER, config_map, controller
 from tests.support import until
 
 
@@ -123,6 +124,33 @@ async def test_a_child_is_made_again_only_by_choice_and_only_if_the_new_one_is_v
         await rig.kube.patch(widget, {"spec": {"data": {"no key": None}}})
         await rig.gone(first)
         assert (await rig.exists(ConfigMap, "child"))["data"] == {"a": "2"}
+
+
+async def test_a_child_with_values_that_exist_once_is_not_made_again(rig):
+    def reconcile(obj, ctx):
+        ctx.child(config_map("child", password="generated"), once=["data.password"], recreate=True)
+
+    async with rig.running(controller(reconcile)):
+        await rig.says(await rig.make(), "Error", "recreate= does not go with once=")
+
+
+async def test_pausing_stops_the_task_though_the_spec_no_longer_fits(rig):
+    @dataclass
+    class Sized:
+        size: int
+
+    def task(obj, ctx):
+        log.append("start")
+        ctx.stopping.wait(90)
+        log.append("stop")
+
+    log = []
+    async with rig.running(controller(kind=finis.Kind(API, "Widget", spec=Sized), task=task)):
+        widget = await rig.make(spec={"size": 1})
+        await until(lambda: log)
+        paused = {"annotations": {PAUSE_ANNOTATION: "true"}}
+        await rig.kube.patch(widget, {"metadata": paused, "spec": {"size": "large"}})
+        await until(lambda: log == ["start", "stop"])
 
 
 async def test_no_handler_runs_for_a_paused_object(rig):

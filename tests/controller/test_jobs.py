@@ -65,6 +65,21 @@ async def test_a_job_runs_once_for_each_input_and_is_removed(rig):
         assert (await next_pod(rig)).spec["containers"][0]["args"] == ["3"]
 
 
+async def test_a_job_cannot_expire_before_its_success_is_recorded(rig):
+    def reconcile(obj, ctx):
+        ctx.job("migrate", {"spec": job()["spec"] | {"ttlSecondsAfterFinished": 0}})
+        ctx.status["migrated"] = True
+
+    async with rig.running(controller(reconcile, owns=[Job])):
+        widget = await rig.make()
+        pod = await next_pod(rig)
+    (started,) = await rig.kube.list(Job)
+    assert "ttlSecondsAfterFinished" not in started.spec
+    await end(rig, pod)
+    async with rig.running(controller(reconcile, owns=[Job])):
+        await rig.when(widget, lambda o: o.status.get("migrated"))
+
+
 async def test_a_failed_job_says_why_and_is_retried(rig, monkeypatch):
     monkeypatch.setattr(jobs, "_FIRST_RETRY", 600)
     async with rig.running(controller(migrating, owns=[Job])):

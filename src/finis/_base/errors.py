@@ -40,6 +40,8 @@ class ApiError(Error):
     """The API server answered with a failure.
 
     `code` is the HTTP status; `reason`, `message` and `details` come from the server's Status.
+    `redacted` is the error's text without the values that the server quotes from the request, for
+    a place that others read, such as an Event.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class ApiError(Error):
         self.reason = reason
         self.message = message
         self.details: Mapping[str, Any] = details or {}
+        self.redacted = str(self)
 
 
 class Unauthorized(ApiError):

@@ -32,12 +32,12 @@ class ChildWriter:
         if change.type == "DELETED":
             self._verified.pop(change.object.uid, None)
 
-    async def create(self, child: Child, parent: Object, like: Object | None = None) -> Object:
-        """Raises `Conflict` if the name is taken. `like` has the once-only fields to keep."""
+    async def create(self, child: Child, parent: Object) -> Object:
+        """Raises `Conflict` if the name is taken."""
         # An apply, because a child made by `create` never loses a field to a later apply. With a
         # resourceVersion that nothing has, because even an unforced apply would put our owner
         # reference on a stranger's object.
-        manifest = desired(child, parent, self._controller, like)
+        manifest = desired(child, parent, self._controller, None)
         return await self._apply(child, manifest, {"resourceVersion": "1"})
 
     async def try_create(self, place: Place, manifest: Manifest) -> ApiError | None:

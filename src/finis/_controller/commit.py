@@ -18,12 +18,11 @@ from finis._controller.staged import Place, Staged
 from finis._controller.state import State
 from finis._controller.subject import Overtaken, Subject
 from finis._controller.world import World
+from finis._kube.status import is_refusal
 from finis.kinds import Job, Pod
 from finis.names import CLEANUP_ANNOTATION, ONCE_FINALIZER
 
 _FIRST_LIST_SECONDS = 30
-# The server's answer about this very manifest, as opposed to an outage.
-_REFUSALS = (400, 403, 404, 413, 422)
 
 
 class Refusal(Exception):
@@ -57,7 +56,7 @@ class Commit:
             except Conflict:
                 existing = await self._look_at(place)
             except ApiError as error:
-                if error.code not in _REFUSALS:
+                if not is_refusal(error):
                     raise
                 if child.once or isinstance(error, NamespaceTerminating):
                     raise Refusal(error) from None
@@ -117,7 +116,7 @@ class Commit:
             manifest = {**child.manifest, "metadata": {**metadata, "annotations": marked}}
             return replace(child, manifest=manifest)
         # A finalizer keeps data readable. It would not keep a Pod running.
-        keeps = child.once and child.referenced and child.kind not in (Job, Pod)
+        keeps = child.once and child.kind not in (Job, Pod)
         if keeps and self._state.controller._awaits_cleanup(parent):
             return replace(child, finalizer=ONCE_FINALIZER + self._state.name)
         return child
@@ -139,11 +138,11 @@ class Commit:
             if not (child.recreate and whose is Standing.OURS):
                 raise
             # Only if the new one would be accepted: a typo must not cost the old one.
-            manifest = desired(child, self._subject.obj, state.name, existing)
+            manifest = desired(child, self._subject.obj, state.name, None)
             if not isinstance(await state.writer.try_create(place, manifest), Conflict):
                 raise
             await self.remove([existing], foreground=child.kind.group in ("apps", "batch"))
-            await state.writer.create(child, self._subject.obj, like=existing)
+            await state.writer.create(child, self._subject.obj)
 
     async def _create(self, child: Child) -> Object:
         state, subject = self._state, self._subject

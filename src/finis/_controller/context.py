@@ -82,7 +82,7 @@ class Context:
         With `once=True` it is written only at creation, and a refusal is raised;
         `once=["spec.field", ...]` does that for some fields. `adopt(existing)` may claim a namesake
         that has no owner. With `recreate`, a change to an immutable field deletes the child and
-        makes it again. Raises `NotOwned` and `NamespaceTerminating`.
+        makes it again; that does not go with `once`. Raises `NotOwned` and `NamespaceTerminating`.
         """
         calls, plain = self._calls, plain_manifest(manifest)
         if not plain["metadata"].get("name"):
@@ -90,6 +90,11 @@ class Context:
             raise InputError(f"a child {kind} needs a metadata.name, the same on every pass")
         paths = [once] if isinstance(once, str) else once
         fixed = paths if isinstance(paths, bool) else tuple(field_path(plain, p) for p in paths)
+        if recreate and fixed:
+            raise InputError(
+                "recreate= does not go with once=: between the old child and the new, nothing "
+                "would keep those values. Put them in a child of their own, such as a Secret"
+            )
         options: dict[str, Any] = {"recreate": recreate}
         try:
             return calls.write(calls.child, plain, fixed, options)

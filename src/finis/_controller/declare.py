@@ -10,20 +10,21 @@ import msgspec
 
 from finis._base.errors import InputError
 from finis._controller.rules.children import Manifest
-from finis.names import DIGEST_ANNOTATION
+from finis.names import DIGEST_ANNOTATION, HOLD_FINALIZER, ONCE_FINALIZER, OWNER_ANNOTATION
 
 # A handler may start from an object that it read; these are the server's to set.
 _SERVER_FIELDS = (
     "uid", "resourceVersion", "generation", "creationTimestamp", "deletionTimestamp",
     "deletionGracePeriodSeconds", "managedFields", "generateName",
 )  # fmt: skip
+_ORIGINALS_FINALIZERS = (ONCE_FINALIZER, HOLD_FINALIZER)
 
 
 def as_json(value: object, what: str) -> Any:
     """A copy of `value` as it would read back from the server."""
     try:
         return msgspec.json.decode(msgspec.json.encode(value))
-    except TypeError as error:
+    except (TypeError, UnicodeError, RecursionError) as error:
         raise InputError(f"{what} is not JSON: {error}") from None
 
 
@@ -33,6 +34,13 @@ def plain_manifest(given: Mapping[str, Any]) -> Manifest:
     manifest.pop("status", None)
     metadata = manifest.get("metadata") or {}
     manifest["metadata"] = {k: v for k, v in metadata.items() if k not in _SERVER_FIELDS}
+    if "uid" in metadata:
+        # A copy in another namespace would be collected for want of the original's owners.
+        manifest["metadata"].pop("ownerReferences", None)
+        (metadata.get("annotations") or {}).pop(OWNER_ANNOTATION, None)
+        if finalizers := metadata.get("finalizers"):
+            # Nobody would take these off the copy.
+            finalizers[:] = [f for f in finalizers if not f.startswith(_ORIGINALS_FINALIZERS)]
     if annotations := metadata.get("annotations"):
         # A digest of a manifest that holds the last digest would differ on every pass.
         annotations.pop(DIGEST_ANNOTATION, None)

@@ -207,7 +207,8 @@ class Holds:
         mirror = mirror_of(holder, HOLDS_ANNOTATION + self._state.name)
         if not (recorded or mirror):
             return {}
-        if holder.deleting and self._state.finalizers.isdisjoint(holder.finalizers):
+        # Not the finalizer for its children, which may wait for the very object that is held.
+        if holder.deleting and not self._state.controller._awaits_cleanup(holder):
             return {}
         return _keys(mirror.values if mirror and mirror.uid == holder.uid else {}) | _keys(recorded)
 

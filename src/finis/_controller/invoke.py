@@ -54,6 +54,9 @@ class Invoker:
                 raise
             metrics.TIMEOUTS.add(self._name)
             raise Error(f"the handler took longer than {self._timeout:g}s") from None
+        except SystemExit as exit_:
+            # As argparse does for a bad value. One object's spec must not end the operator.
+            raise RuntimeError("the handler called sys.exit") from exit_
         except BaseExceptionGroup as group:
             # The author's own TaskGroup wraps what a Context method raised in one of its tasks.
             leaves = _leaves(group)

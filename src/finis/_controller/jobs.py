@@ -204,8 +204,10 @@ class Jobs:
         prefix = stated.get("generateName") or stated.get("name") or f"{obj.name[:32]}-{name}"
         metadata["name"] = job_name(re.sub(r"[^a-z0-9]", "-", prefix.lower()), identity)
         metadata["labels"] = {**(metadata.get("labels") or {}), JOB_LABEL: name}
+        # A Job that expired before its end was recorded would run again.
+        manifest["spec"].pop("ttlSecondsAfterFinished", None)
         if cleanup:
-            manifest["spec"].setdefault("ttlSecondsAfterFinished", _CLEANUP_JOB_TTL)
+            manifest["spec"]["ttlSecondsAfterFinished"] = _CLEANUP_JOB_TTL
         # Under foreground deletion the garbage collector removes any dependent at once.
         referenced = not cleanup and may_reference(obj, namespace)
         return Child(Job, namespace, metadata["name"], manifest, referenced, once=True), identity

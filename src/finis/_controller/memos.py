@@ -16,7 +16,15 @@ from itertools import count
 from typing import Any
 
 from finis._base.backoff import backoff
-from finis._base.errors import Blocked, Conflict, Error, Forbidden, NamespaceTerminating, NotFound
+from finis._base.errors import (
+    ApiError,
+    Blocked,
+    Conflict,
+    Error,
+    Forbidden,
+    NamespaceTerminating,
+    NotFound,
+)
 from finis._base.objects import Object
 from finis._controller.reasons import kubectl
 from finis._controller.revisions import Record, Revisions
@@ -33,6 +41,7 @@ from finis._controller.rules.records import (
 )
 from finis._controller.subject import Overtaken, Subject, annotated
 from finis._kube.concurrency import Batched
+from finis._kube.status import is_refusal
 from finis._loop.key import Key
 from finis.names import ACCEPT_ANNOTATION, PINS_ANNOTATION
 
@@ -183,13 +192,20 @@ class Memos:
     async def _mirror(self, subject: Subject) -> None:
         record = self._records.get(subject.obj.uid)
         sections = record.sections if record else {}
-        if texts := self._stale(subject.obj, sections):
+        if not (texts := self._stale(subject.obj, sections)):
+            return
+        # The record has all that a cleanup needs, and nobody backs up what is being deleted.
+        needless = subject.obj.deleting and record and record.version
+        try:
             await subject.annotate(texts)
-            if lost := self._stale(subject.obj, sections):
-                raise Blocked(
-                    f"the server did not keep the annotation {min(lost)}: look for an admission "
-                    "webhook or policy that changes it"
-                )
+        except ApiError as error:
+            if not (needless and is_refusal(error)):
+                raise
+        if not needless and (lost := self._stale(subject.obj, sections)):
+            raise Blocked(
+                f"the server did not keep the annotation {min(lost)}: look for an admission "
+                "webhook or policy that changes it"
+            )
 
     async def _put(self, obj: Object, changed: Sections) -> None:
         for last in (False, False, True):

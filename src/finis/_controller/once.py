@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from finis._base.errors import NamespaceTerminating
 from finis._base.objects import Change, Object
+from finis._controller.rules.children import Standing, parent_of, standing
 from finis._controller.staged import Place
 from finis._controller.state import State
 from finis._loop.key import Key
@@ -52,9 +53,11 @@ class OnceChildren:
     def _key_for(self, child: Object) -> Key | None:
         state, owner = self._state, child.controller
         kind = state.controller.kind
-        if owner is None or owner.uid != child.labels.get(OWNER_LABEL):
+        if not (_parent_uid(child) and (parent := parent_of(child))):
             # Orphaned, so it names no parent. Any key will do that is the same after a restart.
             return Key(kind, child.namespace, child.name)
+        if owner is None:
+            return Key(kind, *parent) if state.reaches(parent[0]) else None
         if (owner.api_version.rpartition("/")[0], owner.kind) != (kind.group, kind.kind):
             # The child of an unrelated controller that has the same name.
             return None
@@ -63,14 +66,12 @@ class OnceChildren:
         return Key(kind, namespace, owner.name)
 
     async def _is_needed(self, child: Object, key: Key) -> bool:
-        state, owner = self._state, child.controller
-        if owner is None or owner.uid != child.labels.get(OWNER_LABEL):
+        state, uid = self._state, _parent_uid(child)
+        if uid is None:
             return False
 
         def awaits_cleanup(parent: Object | None) -> bool:
-            return bool(
-                parent and parent.uid == owner.uid and state.controller._awaits_cleanup(parent)
-            )
+            return bool(parent and parent.uid == uid and state.controller._awaits_cleanup(parent))
 
         parent = state.cached(key)
         if parent and awaits_cleanup(parent) and (parent.deleting or not child.deleting):
@@ -79,12 +80,15 @@ class OnceChildren:
         if parent is None and watched and awaits_cleanup(watched) and not watched.deleting:
             # Its DELETED event, still to come, may call for a cleanup.
             return True
-        if parent and parent.uid == owner.uid and parent.deleting:
+        if parent and parent.uid == uid and parent.deleting:
             return False
         # The watch of children can be ahead of their parents'.
         parent = None
         if resource := await state.served(key.kind):
             parent = await state.api.find(resource, key.namespace, key.name, metadata_only=True)
+        if not (child.controller or child.deleting or (parent and parent.uid == uid)):
+            # An annotation names no kind. A controller of the same name would put it back at once.
+            return True
         if not (parent and awaits_cleanup(parent)):
             return awaits_cleanup(state.cached(key))
         return bool(parent.deleting or not child.deleting or await self._namespace_ends(child, key))
@@ -92,9 +96,14 @@ class OnceChildren:
     async def _namespace_ends(self, child: Object, parent: Key) -> bool:
         """Whether the parent is about to be deleted too. The operator may not read namespaces."""
         head = {"apiVersion": child.kind.api_version, "kind": child.kind.kind}
-        return parent.namespace is not None and isinstance(
-            await self._state.writer.try_create(
-                Place.of(child), {**head, "metadata": {"name": child.name}}
-            ),
-            NamespaceTerminating,
-        )
+        if not (parent.namespace and child.namespace):
+            return False
+        place = Place(child.kind, parent.namespace, child.name)
+        probe = {**head, "metadata": {"name": child.name}}
+        return isinstance(await self._state.writer.try_create(place, probe), NamespaceTerminating)
+
+
+def _parent_uid(child: Object) -> str | None:
+    """None once it has been cut loose."""
+    uid = child.labels.get(OWNER_LABEL)
+    return uid if uid and standing(child, uid) is Standing.OURS else None

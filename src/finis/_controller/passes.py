@@ -147,13 +147,14 @@ class Pass:
             await self._tasks.stop(self._key)
             await self._leave_alone()
             return True
+        if paused := obj.annotations.get(PAUSE_ANNOTATION) == "true":
+            await self._tasks.stop(self._key)
         if obj.kind.spec and not obj.deleting and policy.matches(view(obj)):
             # Before the finalizer, so that an object that never fitted can simply be deleted.
             _ = obj.spec
         step = next_step(view(obj), policy)
         self._in_scope |= not isinstance(step, Ignore)
-        paused = obj.annotations.get(PAUSE_ANNOTATION) == "true"
-        if paused or obj.deleting or isinstance(step, Ignore):
+        if obj.deleting or isinstance(step, Ignore):
             await self._tasks.stop(self._key)
         if paused and not isinstance(step, Ignore | Add) and not isinstance(subject, Overtaken):
             await self._report.write(Staged(), _PAUSED)
@@ -312,6 +313,7 @@ class Pass:
             self._write_error = error
             if staged.status is not None:
                 # The handler's status may be what the server refuses.
+                await self._report.salvage(staged, error)
                 await self._stop_short(stop if is_fault(stop) else error, Staged())
                 return
         if reason and reason != shown:

@@ -6,7 +6,7 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from finis._base.errors import Blocked, Error, InvalidSpec, NamespaceTerminating, Wait
+from finis._base.errors import ApiError, Blocked, Error, InvalidSpec, NamespaceTerminating, Wait
 from finis._base.objects import Object
 from finis._base.text import some_of
 from finis._controller.errors import JobFailed, NotOwned, Pause
@@ -39,6 +39,8 @@ def reason_for(stop: Exception | Pause) -> Reason:
         message = stop.reason
     elif isinstance(stop, JobFailed) and stop.job:
         message = f"{stop.job} failed: {stop}"
+    elif isinstance(stop, ApiError):
+        message = stop.redacted
     elif isinstance(stop, Error):
         message = str(stop)
     else:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import islice
 
-from finis._base.errors import Forbidden, Invalid
+from finis._base.errors import ApiError, Error, InputError
 from finis._base.groups import is_custom
 from finis._controller.declare import as_json
 from finis._controller.errors import Failed
@@ -25,6 +27,10 @@ from finis._controller.staged import Staged
 from finis._controller.state import State, Unsaved
 from finis._controller.status import not_kept
 from finis._controller.subject import Subject
+from finis._kube.status import is_refusal, is_too_large
+
+# Each costs a write.
+_MOST_SALVAGED = 20
 
 
 class Report:
@@ -74,8 +80,21 @@ class Report:
             if unsaved:
                 state.note(obj.uid).unsaved = unsaved
             raise
-        if unsaved and (notes := state.notes.get(obj.uid)):
+        if staged.status is not None and (notes := state.notes.get(obj.uid)):
             notes.unsaved = None
+
+    async def salvage(self, staged: Staged, error: Error) -> None:
+        """One bad field must not cost the others, which may have the only trace of a resource."""
+        if staged.status is None or not (is_refusal(error) or isinstance(error, InputError)):
+            return
+        base = staged.base
+        changed = {key: value for key, value in staged.status.items() if value != base.get(key)}
+        # They would call it ready, in a pass that is failing.
+        changed.pop("conditions", None)
+        for key, value in islice(changed.items(), _MOST_SALVAGED):
+            with suppress(Error):
+                wanted = base | as_json({key: value}, "the status")
+                await self._subject.write_status(base, wanted, self.shown())
 
     async def catch_up(self, staged: Staged) -> None:
         """Before a handler: store what the last one staged in vain, or else stage it again."""
@@ -84,11 +103,15 @@ class Report:
             return
         try:
             await self._subject.write_status(unsaved.base, unsaved.wanted, self.shown())
-        except (Forbidden, Invalid):
-            # The handler can mend it. After an edit it may no longer know to.
-            if obj.deleting or obj.generation == unsaved.generation:
+        except ApiError as error:
+            if not is_refusal(error):
+                raise
+            # The handler or the schema can mend it, but for its size. After an edit the handler may
+            # no longer know to.
+            if not is_too_large(error) and (obj.deleting or obj.generation == unsaved.generation):
                 staged.base = obj.status
                 staged.status = as_json(rebase(*unsaved[:2], obj.status), "the status")
+                return
         notes.unsaved = None
 
     def is_ready(self) -> bool:

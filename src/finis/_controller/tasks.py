@@ -144,7 +144,7 @@ class Tasks:
                 elif inspect.isawaitable(result := await self._in_thread(function, obj, ctx)):
                     await result
                 return
-            except (Exception, Interrupt, asyncio.CancelledError) as error:
+            except (Exception, SystemExit, Interrupt, asyncio.CancelledError) as error:
                 if ctx.stopping.is_set() and isinstance(error, asyncio.CancelledError):
                     raise
                 failures = 1 if time.monotonic() - began > _STEADY_SECONDS else failures + 1

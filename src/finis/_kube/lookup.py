@@ -39,6 +39,16 @@ async def look_up(api: Api, refs: Iterable[Ref], *, whole: bool = False) -> dict
     return found
 
 
+async def may_list_everywhere(api: Api, kinds: Iterable[Kind]) -> bool:
+    try:
+        for kind in kinds:
+            with suppress(NotServed):
+                await api.list(await api.resource(kind), None, field_selector="metadata.name=finis")
+    except Forbidden:
+        return False
+    return True
+
+
 async def _in_any_version(
     api: Api, kind: Kind, namespace: str | None, names: Collection[str], whole: bool
 ) -> dict[str, Object]:

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from finis._base.errors import ApiError
 from finis._base.text import printable
-from finis._kube.status import failure, is_budget_refusal
+from finis._kube.status import failure, is_budget_refusal, is_refusal
 from finis._kube.wire import Connection
 
 RETRIES = 4
@@ -28,7 +28,7 @@ def refusal(what: str, reply: Connection, content: bytes, sensitive: bool) -> Ap
 
 
 def retries_after(error: ApiError, reply: Connection, repeatable: bool) -> int:
-    if is_budget_refusal(error):
+    if is_budget_refusal(error) or is_refusal(error):
         return 0
     # Turned away unread, as by a server that is shutting down. A 500 or a 504 may also carry
     # Retry-After, but comes of a time-out, after which a write may still land.

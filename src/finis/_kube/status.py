@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from http import HTTPStatus
 from typing import Any
@@ -21,12 +22,21 @@ _CLASSES: dict[int, type[ApiError]] = {
     422: errors.Invalid,
 }
 
+# How server-side apply answers a field of the wrong type, with a 500.
+_MISTYPED = "failed to create typed patch object"
+_TOO_LARGE = re.compile(
+    "etcdserver: request is too large|rpc error: .* trying to send message larger than max"
+)
+_QUOTING = ("Invalid value", "Unsupported value", "Duplicate value", "Not found")
+
 # The beginnings of messages that name a Secret, a user or a webhook, and quote no value.
 _HARMLESS = re.compile(
     r"""
     \w+\ "[^"]*"\ (not\ found|already\ exists)$
     | secrets(\ "[^"]*")?\ is\ forbidden:\ (User\ "|exceeded\ quota|unable\ to\ create\ new).*
     | Operation\ cannot\ be\ fulfilled\ on\ \w+\ "[^"]*":\ .*
+    | failed\ to\ create\ typed\ patch\ object
+    | etcdserver:\ request\ is\ too\ large
     | Apply\ failed\ with\ \d+\ conflicts?:\ conflicts?\ with\ "[^"]*"
     | admission\ webhook\ "[^"]*"\ denied\ the\ request
     | Internal\ error\ occurred:\ failed\ calling\ webhook\ "[^"]*"
@@ -62,13 +72,30 @@ def failure(what: str, code: int, body: bytes, *, sensitive: bool = False) -> Ap
         status.message = "the server does not accept the credentials; log in again or renew them"
     elif sensitive and status.kind:
         _withhold(status, code)
-    return error(
+    found = error(
         what,
         code=code,
         reason=status.reason,
         message=printable(status.message),
         details=status.details,
     )
+    if not sensitive and (said := _without_values(status)) != status.message:
+        found.redacted = f"cannot {what}: {printable(said)}"
+    return found
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether it is the server's answer about this very body, as opposed to an outage."""
+    return isinstance(error, ApiError) and (
+        error.code in (400, 403, 404, 422)
+        or is_too_large(error)
+        or error.message.startswith(_MISTYPED)
+    )
+
+
+def is_too_large(error: ApiError) -> bool:
+    """Above 3 MiB the API server says so with a 413. Below that it passes on etcd's 500."""
+    return error.code == 413 or (error.code == 500 and bool(_TOO_LARGE.match(error.message)))
 
 
 def is_budget_refusal(error: ApiError) -> bool:
@@ -83,6 +110,32 @@ def is_too_new(error: ApiError) -> bool:
 
 def _causes(details: dict[str, Any] | None) -> list[str]:
     return [cause.get("reason") for cause in (details or {}).get("causes") or ()]
+
+
+def _without_values(status: _Status) -> str:
+    """A refused change to a Job or a Pod quotes its whole spec, with the passwords in its `env`."""
+    if status.message.startswith(_MISTYPED):
+        return status.message.partition(", got ")[0]
+    said = status.message
+    for cause in (status.details or {}).get("causes") or ():
+        if status.reason == "Invalid" and (message := cause.get("message")):
+            said = said.replace(message, _without_value(message))
+    return said
+
+
+def _without_value(cause: str) -> str:
+    """A cause reads `TYPE: VALUE: DETAIL`, and any further lines are a diff."""
+    line = cause.partition("\n")[0]
+    type_, _, rest = line.partition(": ")
+    if type_ not in _QUOTING:
+        return line
+    try:
+        end = json.JSONDecoder().raw_decode(rest)[1]
+    except ValueError:
+        # Before 1.34 a structure is in Go's syntax.
+        end = rest.rfind("}: ") + 1 or len(rest)
+    value, detail = rest[:end], rest[end:]
+    return type_ + (detail.replace(value, "the value") if value.startswith('"') else detail)
 
 
 def _withhold(status: _Status, code: int) -> None:

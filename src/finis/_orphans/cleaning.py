@@ -14,7 +14,7 @@ from finis._base.errors import Blocked, Error, Wait
 from finis._base.objects import Object
 from finis._client.client import Client
 from finis._controller.rules.conditions import reason_of
-from finis._kube.lookup import look_up
+from finis._kube.lookup import look_up, may_list_everywhere
 from finis._loop.context import LoopContext
 from finis._loop.key import Key
 from finis._loop.loop import Loop
@@ -138,6 +138,10 @@ class _Cleaner:
         loop = replace(
             self._loop, handle=self._handle, lifespan=self._lifespan, cleanup=None, sources=()
         )
+        kinds = (*loop.kinds, *(watch.kind for watch in loop.watches))
+        if namespace and await may_list_everywhere(self._kube._api, kinds):
+            # -n chooses the orphans. Their children and credentials may be anywhere.
+            namespace = None
         settings = Settings((namespace,) if namespace else (), home=self._record.namespace)
         async with asyncio.TaskGroup() as tasks:
             serving = tasks.create_task(operate(self._kube, [loop], settings, None))

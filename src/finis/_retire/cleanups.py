@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from finis._base.errors import Forbidden, NotServed
 from finis._base.objects import Object, Ref
 from finis._client.client import Client
 from finis._controller.controller import Controller
 from finis._controller.rules.conditions import reason_of
+from finis._kube.lookup import may_list_everywhere
 from finis._loop.context import LoopContext
 from finis._loop.key import Key
 from finis._loop.loop import Loop
@@ -33,18 +33,19 @@ async def finish(
 ) -> dict[Ref, str]:
     """Clean up those objects, and any whose deletion begins meanwhile. Says why each one remains.
 
-    It ends early once all that remain are `Blocked`, since only a person can help those.
+    It ends early once all that remain are `Blocked` or paused, since only a person can help those.
     """
     changed = asyncio.Event()
     processes: dict[Settings, list[_Finisher]] = {}
     for controller, objects in due.items():
+        kinds = (controller.kind, *controller.owns, *controller.reads)
         for home in {homes.of(controller, obj) for obj in objects}:
             served: tuple[str, ...] = ()
             # An operator that ran for all namespaces may have made children in any of them.
             blind = False
             if namespace and await homes.was_confined(controller, home, namespace):
                 served = (namespace,)
-            elif namespace and not await _may_watch_everywhere(kube, controller):
+            elif namespace and not await may_list_everywhere(kube._api, kinds):
                 served, blind = (namespace,), True
             scope = _Scope(namespace, home, homes, blind)
             finisher = _Finisher(controller, objects, scope, changed)
@@ -67,17 +68,6 @@ async def finish(
         for finisher in finishers
         for obj in finisher.remaining.values()
     }
-
-
-async def _may_watch_everywhere(kube: Client, controller: Controller) -> bool:
-    try:
-        for kind in (controller.kind, *controller.owns, *controller.reads):
-            with suppress(NotServed):
-                resource = await kube.resource(kind)
-                await kube._api.list(resource, None, field_selector="metadata.name=finis")
-    except Forbidden:
-        return False
-    return True
 
 
 class _Scope(NamedTuple):
@@ -155,7 +145,7 @@ class _Finisher:
         finally:
             obj = self._note(key, ctx)
             reason = obj and reason_of(obj, self._controller.name)
-            if reason and reason[0] == "Blocked":
+            if reason and reason[0] in ("Blocked", "Paused"):
                 self.blocked.add(key)
 
     def _note(self, key: Key, ctx: LoopContext) -> Object | None:

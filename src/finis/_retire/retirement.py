@@ -13,6 +13,7 @@ from finis._base.objects import Object, Ref
 from finis._base.text import some_of
 from finis._client.client import Client
 from finis._controller.controller import Controller
+from finis._controller.rules.children import parent_of
 from finis._controller.rules.holds import held_by_others
 from finis._controller.rules.records import read_record
 from finis._kube.lookup import served
@@ -219,11 +220,12 @@ class Retirement:
         waiting = {obj.uid for obj in parents if controller._awaits_cleanup(obj)} - {*leaving}
 
         def keep(child: Object) -> bool:
-            owner = child.controller
-            return owner is not None and (
-                owner.uid in waiting
-                or (owner.api_version.rpartition("/")[0], owner.kind) != (kind.group, kind.kind)
-            )
+            if (owner := child.controller) is None:
+                parent = parent_of(child)
+                unlisted = parent and self._namespace not in (None, parent[0])
+                return bool(parent and (unlisted or child.labels.get(OWNER_LABEL) in waiting))
+            theirs = (owner.api_version.rpartition("/")[0], owner.kind) != (kind.group, kind.kind)
+            return theirs or owner.uid in waiting
 
         return keep
 
@@ -238,9 +240,7 @@ class Retirement:
             holders, partial = await self._list(controller, self._namespace), True
         uids: set[str] = set()
         for holder in holders:
-            if holder.uid not in leaving and set(holder.finalizers) & {
-                *controller._finalizer_names
-            }:
+            if holder.uid not in leaving and controller._awaits_cleanup(holder):
                 try:
                     uids.update(read_record(holder, HOLDS_ANNOTATION + controller.name))
                 except Blocked:  # Its record is damaged, so it may hold anything.

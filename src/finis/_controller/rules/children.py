@@ -96,6 +96,8 @@ def may_reference(parent: Object, namespace: str | None) -> bool:
 def ownership(child: Child, parent: Object, controller: str) -> Manifest:
     """The metadata that marks a child as this parent's."""
     marks: Manifest = {"labels": {CONTROLLER_LABEL: controller, OWNER_LABEL: parent.uid}}
+    if child.finalizer:
+        marks["finalizers"] = [child.finalizer]
     if not child.referenced:
         name = f"{parent.namespace}/{parent.name}" if parent.namespace else parent.name
         return {**marks, "annotations": {OWNER_ANNOTATION: name}}
@@ -107,8 +109,6 @@ def ownership(child: Child, parent: Object, controller: str) -> Manifest:
         "controller": True,
         "blockOwnerDeletion": True,
     }
-    if child.finalizer:
-        marks["finalizers"] = [child.finalizer]
     return {**marks, "ownerReferences": [reference]}
 
 

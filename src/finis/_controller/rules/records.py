@@ -19,6 +19,8 @@ from finis.names import HOLDS_ANNOTATION, JOBS_ANNOTATION, PINS_ANNOTATION, SPEC
 # Each section of a record is known by the prefix of its annotation.
 SECTIONS = (PINS_ANNOTATION, HOLDS_ANNOTATION, JOBS_ANNOTATION, SPEC_ANNOTATION)
 Sections = Mapping[str, Mapping[str, Any]]
+# An object's annotations have 256 KiB in all, and `kubectl apply` keeps a copy of the spec there.
+_LARGEST_SPEC = 64 * 1024
 
 
 class Mirror(msgspec.Struct, omit_defaults=True):
@@ -72,7 +74,9 @@ def mirror_texts(
         if not (values := sections.get(prefix)):
             return None
         kept_in = home if prefix == PINS_ANNOTATION else ""
-        return msgspec.json.encode(Mirror(obj.uid, dict(values), path_of(obj), kept_in)).decode()
+        encoded = msgspec.json.encode(Mirror(obj.uid, dict(values), path_of(obj), kept_in))
+        large = prefix == SPEC_ANNOTATION and len(encoded) > _LARGEST_SPEC
+        return None if large else encoded.decode()
 
     return {prefix + controller: text(prefix) for prefix in SECTIONS}
 

@@ -167,15 +167,11 @@ class Instance:
         if not faults and memory.races < _QUIET_RACES:
             return finis.Conflict(f"sync {parent}", code=409, message=str(errors[0]))
         faults = faults or errors
-        # Tenants read the Event, and a text that is not ours may quote a child Secret.
-        said = "; ".join(
-            str(fault) if isinstance(fault, finis.Error) else type(fault).__name__
-            for fault in faults[:_ERRORS_NAMED]
-        )
-        if len(faults) > _ERRORS_NAMED:
-            said += f"; and {len(faults) - _ERRORS_NAMED} more"
-        message = f"Sync error: {self.controller}: {said}"
+        named, more = faults[:_ERRORS_NAMED], len(faults) - _ERRORS_NAMED
+        rest = f"; and {more} more" if more > 0 else ""
+        message = f"Sync error: {self.controller}: {'; '.join(map(_for_tenants, named))}{rest}"
         await self._recorder.record(ctx.kube, parent, "SyncError", message, warning=True)
+        said = "; ".join(map(str, named)) + rest
         return next((f for f in faults if not isinstance(f, finis.Error)), finis.Error(said))
 
     def _until_resync(self, memory: Memory) -> float:
@@ -237,3 +233,10 @@ class Instance:
                 parent = ctx.cache(kind).get(owner.name, namespace=obj.namespace)
                 if parent and parent.uid == owner.uid:
                     yield finis.Key.of(parent)
+
+
+def _for_tenants(fault: Exception) -> str:
+    """They read the Event, and a text that is not ours may quote a child's password."""
+    if isinstance(fault, finis.ApiError):
+        return fault.redacted
+    return str(fault) if isinstance(fault, finis.Error) else type(fault).__name__
