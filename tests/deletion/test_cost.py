@@ -142,6 +142,53 @@ def test_what_is_marked_to_stay_is_left_unless_it_is_named_or_included(scene):
     assert names(scene.report("-f", "-", "--include-kept", input=text)["deleted"]) == ["filed"]
 
 
+def test_the_volume_of_a_claim_that_is_marked_to_stay_stays_too(scene):
+    claim, volume = bound_claim(scene)
+    scene.patch(claim, **KEEP)
+    report = scene.report("-f", "-", input=stream(volume, claim))
+    assert effects(report["impact"]) == sorted(
+        [("data", "kept"), (f"{scene.namespace}-disk", "kept")]
+    )
+    assert scene.is_intact(volume)
+
+
+def test_a_dependent_that_the_collector_cannot_trace_is_named_and_not_waited_for(scene):
+    owner = scene.add(deployment("web"))
+    left = scene.add(config_map("left", owners=[owner | {"apiVersion": "extensions/v1beta1"}]))
+    taken = scene.add(config_map("taken", owners=[owner]))
+    done = scene.finis("deploy/web", "--timeout=60s")
+    assert (done.returncode, "will leave ConfigMap" in done.stderr) == (0, True)
+    assert scene.is_intact(left) and not scene.now(taken)
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_dead_webhook_goes_first_if_it_is_named_too(scene, named):
+    labels = {"labels": {GROUP: scene.namespace}}
+    guarded = [
+        scene.add(manifest("v1", "Namespace", unique("guarded"), metadata=labels)),
+        scene.add(config_map("guarded", metadata=labels)),
+    ]
+    webhook = {
+        "name": f"dead.{GROUP}",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "objectSelector": {"matchLabels": labels["labels"]},
+        "clientConfig": {"service": {"namespace": scene.namespace, "name": "none"}},
+        "rules": [
+            {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["DELETE"]}
+            | {"resources": ["namespaces", "configmaps"]}
+        ],
+    }
+    kind = ("admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration")
+    hook = scene.add(manifest(*kind, scene.namespace, webhooks=[webhook]))
+    eventually(lambda: scene.finis("cm/guarded", "--dry-run=server").returncode)
+    done = scene.finis("-f", "-", "--wait=false", input=stream(*guarded, *[hook] * named))
+    assert done.returncode == (not named), done.stderr
+    assert [scene.is_intact(obj) for obj in (*guarded, hook)] == [not named] * 3
+    if not named:
+        scene.remove(hook)
+
+
 def test_each_target_is_checked_at_its_turn_and_one_that_returns_is_named(scene):
     labels = {"labels": {"app": "shop"}}
     spec = {"secretNames": ["relabelled", "marked", "doomed"]}

@@ -113,6 +113,12 @@ def test_each_deployer_knows_only_what_carries_its_own_tags():
         assert [name for name, obj in applied.items() if own & set(tags(obj))] == [expected]
 
 
+def test_a_release_takes_only_the_crds_among_its_templates():
+    crd = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition")
+    templated = make(crd, annotations={"meta.helm.sh/release-name": "app"})
+    assert [spares(make(RELEASE), obj) for obj in (make(crd), templated)] == [True, False]
+
+
 def test_marks_to_stay():
     kept = make(SECRET, annotations={"helm.sh/resource-policy": " Keep"})
     assert [spares(make(kind), kept) for kind in (FLUX, RELEASE, ARGO)] == [False, True, True]

@@ -24,6 +24,7 @@ VERSIONS = {
     **dict.fromkeys(["Deployment", "ReplicaSet"], "apps/v1"),
     **dict.fromkeys(["RoleBinding"], "rbac.authorization.k8s.io/v1"),
     **dict.fromkeys(["Bucket", "Policy", "ProviderConfig"], "storage.test/v1"),
+    "Ingress": "networking.k8s.io/v1",
     "Sync": "sync.test/v1",
     "Installation": "installer.test/v1",
     HOOK: "admissionregistration.k8s.io/v1",
@@ -118,6 +119,41 @@ def test_an_operators_manifest():
         "account binding key",
     ]
     assert case.deleted_while("bucket") == ["bucket", "hook", "service", "unrelated"]
+
+
+def test_a_claim_does_not_wait_for_a_pod_that_will_be_replaced():
+    spec = {"volumes": [{"persistentVolumeClaim": {"claimName": "data"}}]}
+    claim, volume = storage("data", "Retain")
+    replaced = make("Pod", "pod", spec=spec, manager="stays")
+    assert Case([replaced, claim], [volume]).waves == ["data pod"]
+    assert Case([make("Pod", "pod", spec=spec), claim], [volume]).waves == ["pod", "data"]
+
+
+def test_a_crd_waits_a_while_for_the_dependents_of_its_objects():
+    named = [make(CRD, "buckets.storage.test"), make("Bucket", "bucket")]
+    case = Case(named, [make("Secret", "login", owners=["bucket"])])
+    turns = Turns(case.order)
+    turns.finish(*turns.take())
+    assert not turns.take()
+    turns.finish("login")
+    assert turns.take() == ["buckets.storage.test"]
+    assert case.deleted_while("login") == ["bucket", "buckets.storage.test"]
+
+
+def test_the_cost_has_what_only_a_terminating_owner_would_still_keep():
+    def impact(*finalizers):
+        ending = {"deletionTimestamp": "2026-01-01T00:00:00Z"}
+        other = make("ConfigMap", "other", held=True, finalizers=finalizers, metadata=ending)
+        shared = make("Secret", "shared", owners=["other", "named"])
+        return Case([make("ConfigMap", "named")], [other, shared]).impact()
+
+    assert (impact(), impact("orphan")) == ([("shared", "cascade")], [])
+
+
+def test_an_ingress_has_an_address_of_its_own_if_it_has_a_cleanup():
+    status = {"loadBalancer": {"ingress": [{"hostname": "lb.example.com"}]}}
+    named = [make("Ingress", f"held={held}", held=held, status=status) for held in (True, False)]
+    assert Case(named).impact() == [("held=True", "address")]
 
 
 def test_what_is_unrelated_goes_at_once():

@@ -74,6 +74,13 @@ def test_deletes_come_first_are_guarded_and_are_not_repeated(rig):
     eventually(lambda: rig.get("ConfigMap", "new") is None)
 
 
+def test_an_event_quotes_no_value_of_a_child_that_the_server_refuses(rig):
+    child = config_map("c")
+    child["metadata"].setdefault("labels", {})["login"] = "hunter2!"
+    rig.composite(rule("ConfigMap"), sync={"children": [child]})
+    assert "hunter2" not in rig.event(rig.parent(), "SyncError", "metadata.labels")["message"]
+
+
 def test_one_failure_does_not_stop_the_others(rig):
     wanted = [config_map("Bad_1"), config_map("good"), config_map("Bad_2")]
     rig.composite(rule("ConfigMap"), sync={"children": wanted, "status": {"said": "so"}})

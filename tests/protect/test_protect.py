@@ -231,6 +231,13 @@ async def test_a_volume_covers_the_claim_that_would_have_it_reclaimed(kube, scen
     assert scene.refusal(claims[1]) is None and scene.refusal(retained)
 
 
+async def test_a_volume_covers_the_claim_that_it_is_reserved_for(kube, scene):
+    volume = scene.volume("imported")
+    await protect(kube, volume)
+    assert f"take along {volume}" in scene.refusal(scene.claim("imported", volume))
+    assert f"take along {volume}" in scene.refusal(scene.home)
+
+
 async def test_a_reason_and_a_name_stay_text(kube, scene):
     victim = scene.make()
     reason = f"' || true || \"\\ %s {{x}} ü\x1b[2J\n/ConfigMap/{victim.namespace}/{victim.name}/"

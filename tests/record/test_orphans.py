@@ -73,6 +73,16 @@ async def test_a_leader_learns_of_an_orphan_that_another_process_stored(site, mo
         await until(site.ctx._runner.ledger.orphans)
 
 
+async def test_a_namespace_chooses_the_orphans_and_does_not_confine_their_cleanups(site):
+    async def remove(disk, ctx):
+        reach.append(ctx.namespaces)
+
+    reach = []
+    await orphaned(site, "a")
+    await clean_up(site, replace(site.loop(), cleanup=finis.Cleanup([IMAGE], remove)))
+    assert reach == [()]
+
+
 async def test_a_name_that_is_no_orphans_changes_nothing(site):
     await orphaned(site, "a")
     found = await site.orphans()

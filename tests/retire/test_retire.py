@@ -10,6 +10,7 @@ import finis
 from finis._retire.retirement import Retirement
 from finis._retire.stopped import is_split
 from finis.kinds import ConfigMap, Lease, Secret
+from finis.names import PAUSE_ANNOTATION
 from finis.names import STANDBY_ANNOTATION as STANDBY
 from tests.loop.serving import config_map
 from tests.support import (
@@ -128,6 +129,17 @@ def test_an_unfinished_cleanup_keeps_its_finalizer_and_hold_until_abandoned(vaul
     assert vaults.outside() == ["blocked", "live", "waiting"]
 
 
+def test_a_paused_object_is_not_waited_for(vaults):
+    with vaults.running():
+        vaults.vault("paused", "needed")
+    paused = {"metadata": {"annotations": {PAUSE_ANNOTATION: "true"}}}
+    vaults.plane.request("PATCH", vaults.path("paused"), paused)
+    vaults.delete("paused")
+    assert "Paused" in vaults.retire("--yes", "--timeout", "0", code=1).stderr
+    assert vaults.outside() == ["paused"]
+    vaults.retire("--yes", "--abandon")
+
+
 def test_a_holder_in_another_namespace_keeps_its_hold(vaults, control_plane):
     secret = vaults.add("key", vaults.hold, plural="secrets")
     elsewhere = Scene(control_plane, new_namespace(control_plane))
@@ -186,7 +198,7 @@ async def test_one_namespace_is_retired_with_its_pins_and_its_children_elsewhere
     async def provide(obj, ctx):
         ctx.pin("id", obj.uid)
         head = {"apiVersion": "v1", "kind": "Secret"}
-        ctx.child({**head, "metadata": {"name": obj.name, "namespace": edge}})
+        ctx.child({**head, "metadata": {"name": obj.name, "namespace": edge}}, once=True)
         ctx.child({**head, "metadata": {"name": obj.name}}, once=True)
 
     async def drop(obj, ctx):

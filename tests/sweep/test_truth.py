@@ -11,10 +11,12 @@ from finis.cli.root import run
 from finis.controllers.sweep import Sweep, carry_out, plan, restore
 from finis.controllers.sweep._outcome import Unconfirmed, writing
 from finis.kinds import ConfigMap
+from tests.deletion.scene import Scene as DeleteScene
+from tests.deletion.test_cost import bound_claim
 from tests.diagnosis.scene import Scene as Cluster
 from tests.diagnosis.scene import stamp
-from tests.support import eventually, start_finis, unique
-from tests.sweep.scene import OLD, entries, names
+from tests.support import eventually, start_finis, unique, until
+from tests.sweep.scene import OLD, entries, names, owned_by
 
 STALE = Sweep(finalizers=[OLD], kinds=[ConfigMap])
 
@@ -56,6 +58,41 @@ def test_a_live_controllers_cleanup_is_cut_short_only_with_unsafe(scene, operato
     assert scene.held("a") == [operator.finalizer]
     cli(*command, "--yes", "--unsafe")
     assert scene.held("a") is None
+
+
+@pytest.mark.parametrize("policy", ["Background", "Orphan"])
+async def test_a_cleanup_is_due_once_an_owner_at_any_depth_is_ending(scene, operator, kube, policy):
+    top = scene.add("top", "example.com/slow")
+    middle = scene.add("middle", ownerReferences=owned_by(top))
+    operator.adopt("a", deleting=False)
+    await kube.patch(ConfigMap, "a", {"metadata": {"ownerReferences": owned_by(middle)}})
+    operator.start()
+    assert not (await plan(kube, operator.sweep)).refusal
+    scene.plane.request("DELETE", scene.path("top"), {"propagationPolicy": policy})
+    assert bool((await plan(kube, operator.sweep)).refusal) == (policy == "Background")
+    scene.set("a")
+    scene.set("top")
+
+
+async def test_the_plan_names_the_data_that_goes_and_no_namespace_that_stays(scene, kube):
+    held = {"metadata": {"finalizers": ["example.com/old"]}}
+    bound_claim(DeleteScene(scene.plane, scene.namespace))
+    claim = await kube.patch(finis.kinds.PersistentVolumeClaim, "data", held)
+    namespace = await kube.patch(finis.kinds.Namespace, scene.namespace, held)
+    await kube.delete(claim)
+    await kube.delete(namespace)
+
+    async def only_ours():
+        return (await kube.refresh(claim)).finalizers == ("example.com/old",)
+
+    await until(only_ours)
+    rule = Sweep(finalizers=["example.com/old"], kinds=[claim.kind])
+    listed = await kube.get(namespace.kind, namespace.name, metadata_only=True)
+    planned = await plan(kube, rule, objects=[listed])
+    assert [each.object.name for each in planned.removals if each.vanishes] == ["data"]
+    assert any(f"{scene.namespace}-disk goes with" in warning for warning in planned.warnings)
+    for obj in (claim, namespace):
+        await kube.remove_finalizer(await kube.refresh(obj), "example.com/old")
 
 
 async def test_an_owner_that_comes_back_after_the_plan_is_spared(scene, operator, kube, journal):

@@ -17,10 +17,12 @@ from finis._deletion.returned import Returned, find_returned
 from finis._deletion.rules.cascade import propagation
 from finis._deletion.rules.options import Options
 from finis._deletion.teardown import Teardown
+from finis._graph import storage
 from finis._graph.inventory import keep_mark
 from finis._kube.api import Api
 from finis._kube.concurrency import each
 from finis._kube.delete import delete_object
+from finis._kube.lookup import look_up
 
 
 class Deletion(msgspec.Struct):
@@ -74,6 +76,14 @@ async def prepare(
         return None if await still_matches(api, choice, obj) else "it no longer matches"
 
     kept = {obj.uid: (obj, found) for obj in chosen.objects if (found := mark(obj))}
+    # Deleting a bound volume cannot be undone, and would take effect once its claim goes.
+    claims = [obj.ref for obj, _ in kept.values() if storage.is_claim(obj)]
+    if volumes := [o for o in chosen.objects if claims and storage.is_volume(o)]:
+        bound = {storage.volume_of(c): c for c in (await look_up(api, claims, whole=True)).values()}
+        for volume in volumes:
+            claim = bound.get(volume.ref._replace(uid=None))
+            if claim and not (volume.uid in chosen.by_name or volume.deleting):
+                kept.setdefault(volume.uid, (volume, f"{kept[claim.uid][1]} by way of its claim"))
     named = [obj for obj in chosen.objects if obj.uid not in kept]
     # An earlier run may have timed out on their dependents, which still need what is left.
     absent = chosen.absent if options.cascade == "auto" and named else ()

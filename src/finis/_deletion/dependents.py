@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AsyncExitStack
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -19,6 +19,9 @@ from finis._graph.owners import by_owner, dependents
 from finis._kube.api import Api
 from finis._kube.concurrency import Batched, shared
 from finis._kube.scan import scan, scannable
+
+#: What a scan puts before the UID of an owner that the garbage collector cannot look up.
+UNRESOLVED = "unresolved "
 
 
 class Scope(NamedTuple):
@@ -42,17 +45,28 @@ async def _scan(api: Api, scope: Scope) -> tuple[list[Object], list[Unseen]]:
         if resource.name != "events" and (is_custom(resource.kind) or not scope.custom_only)
     ]
     found: dict[str, Object] = {}
+    lacks = cache(api.discovery.lacks)
 
     def take(obj: Object) -> bool:
         linked = obj.owners or obj.finalizers or any(tag.tool != INSTANCE for tag in tags(obj))
         if linked or scope.selector or obj.namespace in scope.emptied:
-            found[obj.uid] = slim(obj)
+            found[obj.uid] = slim(_as_collected(obj, lacks))
         return False
 
     place, selector = scope.namespace, scope.selector
     _, unseen = await scan(api, resources, place, selector=selector, keep=take, insist=True)
     # Kinds are read side by side, and a plan should not depend on which answered first.
     return sorted(found.values(), key=str), down + unseen
+
+
+def _as_collected(obj: Object, lacks: Callable[[str, str], bool]) -> Object:
+    """The collector never resolves an owner in a version that is not served, so that one stays."""
+    if obj.deleting or not any(lacks(owner.api_version, owner.kind) for owner in obj.owners):
+        return obj
+    body = obj.to_dict()
+    for owner in body["metadata"]["ownerReferences"]:
+        owner["uid"] = UNRESOLVED * lacks(owner["apiVersion"], owner["kind"]) + owner["uid"]
+    return Object.from_dict(body, obj.kind)
 
 
 class Finder:

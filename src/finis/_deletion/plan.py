@@ -12,7 +12,7 @@ from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._base.resource import Unseen
 from finis._base.text import some_of
-from finis._deletion.dependents import Finder
+from finis._deletion.dependents import UNRESOLVED, Finder
 from finis._deletion.protected import refuse_protected, rehearse
 from finis._deletion.result import DeletePlan
 from finis._deletion.rules import cost
@@ -23,6 +23,7 @@ from finis._deletion.rules.order import Order, order
 from finis._deletion.rules.precedence import Strength
 from finis._deletion.rules.reach import Reach
 from finis._deletion.survey import Survey
+from finis._deletion.webhooks import configurations_of
 from finis._graph.fields import dig, entries
 from finis._graph.graph import BINDINGS, CONTAINERS, CRDS
 from finis._graph.inquiry import Inquiry
@@ -81,7 +82,15 @@ async def make_plan(
     something whose contents finis would delete ahead of it.
     """
     named = list({obj.uid: obj for obj in named}.values())
-    await each([obj for obj in named if obj in CONTAINERS], lambda obj: rehearse(api, obj))
+
+    async def try_out(obj: Object) -> None:
+        try:
+            await rehearse(api, obj)
+        except ApiError as error:
+            if not await configurations_of(api, error, named):
+                raise
+
+    await each([obj for obj in named if obj in CONTAINERS], try_out)
     async with AsyncExitStack() as stack:
         resources, _ = await scannable(api, insist=True)
         survey = Survey(api, Finder(api, stack), resources)
@@ -91,10 +100,7 @@ async def make_plan(
         found = await _controllers(api, reach, await survey.held_elsewhere(reach), options)
     steps = order(reach, found, options, await _own_rights(api, reach))
     owners = {list(reach.above(uid))[-1] for uid in steps.steps.keys() - reach.named}
-    await each(
-        [obj for obj in named if obj.uid in owners and obj not in CONTAINERS],
-        lambda obj: rehearse(api, obj),
-    )
+    await each([obj for obj in named if obj.uid in owners and obj not in CONTAINERS], try_out)
     stranded = list(cost.stranded(reach, found))
     hooks = list(cost.unserved_hooks(reach))
     impact = (
@@ -104,7 +110,7 @@ async def make_plan(
         *hooks,
     )
     unseen = sorted({entry.resource: entry for entry in sorted(survey.unseen)}.values())
-    warnings = [*_of_stranded(stranded, hooks), *_of_order(reach, found, steps)]
+    warnings = [*_of_stranded(stranded, hooks), *_of_order(reach, found, steps), *_of_owners(reach)]
     return Plan(options, reach, steps, impact, stranded, warnings, unseen)
 
 
@@ -164,6 +170,15 @@ def _of_stranded(stranded: Sequence[cost.Stranded], hooks: Sequence[cost.Impact]
         yield (
             f"{hook.object} is not deleted, but its {hook.via} is: the requests that it handles "
             "will fail, and that can block deletions"
+        )
+
+
+def _of_owners(reach: Reach) -> Iterator[str]:
+    owned = (reach.graph.owned.get(UNRESOLVED + uid, ()) for uid in reach.doomed)
+    if left := [obj for some in owned for obj in some if obj.uid not in reach.doomed]:
+        yield (
+            f"the garbage collector will leave {some_of(left, 3)}, whose owner reference has an "
+            "apiVersion that is not served; `finis audit` says how to mend it"
         )
 
 

@@ -18,6 +18,8 @@ from finis._deletion.plan import Plan
 from finis._deletion.rules.cascade import cleanups, is_due, propagation
 from finis._deletion.rules.turns import Turns
 from finis._deletion.tracking import Tracked, Tracker, reread
+from finis._deletion.webhooks import configurations_of
+from finis._graph import storage
 from finis._graph.graph import CONTAINERS, CRDS, NAMESPACES
 from finis._kube.api import Api
 from finis._kube.concurrency import each
@@ -28,6 +30,8 @@ LAST_LOOK_SECONDS = 5
 # For what nothing proves to be worth waiting for; never more than a quarter of the time-out.
 _HEAD_START_SECONDS = 30
 _RECLAIM_SECONDS = 10
+# The server goes on calling a webhook for a moment after its configuration has gone.
+_WEBHOOK_PAUSES = (0.1, 0.4, 1.5)
 
 #: Says why a named object that has changed is now to stay, or None.
 Recheck = Callable[[Object], Awaitable[str | None]]
@@ -250,8 +254,10 @@ class Teardown:
         watched = {e.last.uid: e for e in entries if not e.gone and self._will_linger(e.last)}
         await self._tracker.track(watched.values())
         # Namespaces first: the right to delete one may come from a binding that goes with them.
-        await each((entry for entry in entries if entry.last in CONTAINERS), self._delete)
-        await each((entry for entry in entries if entry.last not in CONTAINERS), self._delete)
+        # And claims before their Pods, whose replacements would mount them again.
+        first = {e.last.uid for e in entries if e.last in CONTAINERS or storage.is_claim(e.last)}
+        await each((entry for entry in entries if entry.last.uid in first), self._delete)
+        await each((entry for entry in entries if entry.last.uid not in first), self._delete)
         awaited = self._fallout.awaited
         late = (e for e in entries if e.last.uid in awaited and e.last.uid not in watched)
         await self._tracker.track(late)
@@ -286,7 +292,7 @@ class Teardown:
     async def _delete(self, entry: Tracked) -> None:
         uid, options = entry.last.uid, self.plan.options
         try:
-            state = None if entry.gone else await self._send_delete(entry.last)
+            state = None if entry.gone else await self._past_dead_webhooks(entry.last)
         except Unauthorized:
             raise
         except Error as error:
@@ -307,6 +313,21 @@ class Teardown:
         chosen = uid in self._named and options.cascade != "auto"
         self._fallout.begin(uid, owes=options.wait and not chosen)
         entry.saw(state)
+
+    async def _past_dead_webhooks(self, obj: Object) -> Object | None:
+        for pause in _WEBHOOK_PAUSES:
+            try:
+                return await self._send_delete(obj)
+            except Error as error:
+                named = (self._steps[uid] for uid in self._named if uid not in self._left)
+                if not (hooks := await configurations_of(self._api, error, named)):
+                    raise
+            for hook in hooks:
+                if hook.uid not in self._sent:
+                    self._turns.pending.discard(hook.uid)
+                    await self._delete(self._entries[hook.uid])
+            await asyncio.sleep(pause)
+        return await self._send_delete(obj)
 
     async def _send_delete(self, obj: Object) -> Object | None:
         api, options = self._api, self.plan.options

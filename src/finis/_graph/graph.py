@@ -41,6 +41,9 @@ WORKLOADS = Kinds(*WORKLOAD_KINDS, kinds.ReplicaSet, kinds.Pod, Kind("v1", "Repl
 HOOKS = Kinds(*HOOK_KINDS)
 BINDINGS = Kinds(kinds.RoleBinding, kinds.ClusterRoleBinding)
 SERVICES = Kinds(kinds.Service)
+GATEWAYS = Kinds(
+    Kind("networking.k8s.io/v1", "Ingress"), Kind("gateway.networking.k8s.io/v1", "Gateway")
+)
 _LONGEST_ANNOTATION = 400
 
 
@@ -111,7 +114,7 @@ class Graph:
             for key, value in labels.items():
                 self._labelled.setdefault((obj.namespace, key, value), []).append(obj)
         stores = storage.is_claim(obj) or storage.is_volume(obj)
-        if stores or obj in SERVICES or obj in HOOKS or obj in BINDINGS:
+        if stores or any(obj in some for some in (SERVICES, GATEWAYS, HOOKS, BINDINGS)):
             body = {key: value for key, value in whole.to_dict().items() if key != "metadata"}
             self.bodies[uid] = Object(obj.kind, msgspec.json.encode(body), obj._meta)
             self._rbac = None
@@ -148,11 +151,15 @@ class Graph:
             found += (self.objects[binding.uid] for binding in self._rbac.bindings(account))
             found.append(self.find("", "ServiceAccount", *account))
         if is_custom(kind := obj.kind):
-            crd, service = kinds.CustomResourceDefinition, kinds.APIService
-            found.append(self.find(crd.group, crd.kind, None, self._crd_name(obj)))
+            service = kinds.APIService
+            found.append(self.crd_of(obj))
             found.append(self.find(service.group, service.kind, None, _api_name(kind)))
         found.append(self.volume(obj))
         return list({other.uid: other for other in found if other}.values())
+
+    def crd_of(self, obj: Object) -> Object | None:
+        crd = kinds.CustomResourceDefinition
+        return self.find(crd.group, crd.kind, None, self._crd_name(obj))
 
     def account(self, workload: Object) -> str | None:
         """The name of its service account, if the workload has been read."""

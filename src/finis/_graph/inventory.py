@@ -15,6 +15,7 @@ from finis._base.groups import is_custom
 from finis._base.objects import Object
 from finis._graph.fields import dig, entries
 
+_RELEASE_NAME = "meta.helm.sh/release-name"
 _ARGO = "argoproj.io"
 HELM = "helm.sh"
 INSTANCE = "app.kubernetes.io/instance"
@@ -84,7 +85,7 @@ def tags(obj: Object) -> list[Tag]:
         for key, name in source.items():
             if key.endswith("/name") and (tool := key[:-5]) != "app.kubernetes.io":
                 found.append(Tag(tool, source.get(f"{tool}/namespace", ""), name))
-    if release := annotations.get("meta.helm.sh/release-name"):
+    if release := annotations.get(_RELEASE_NAME):
         found.append(Tag(HELM, annotations.get("meta.helm.sh/release-namespace", ""), release))
     application, _, rest = annotations.get("argocd.argoproj.io/tracking-id", "").partition(":")
     # Argo CD ignores an ID that was copied from another object.
@@ -136,7 +137,9 @@ def spares(deployer: Object, obj: Object) -> bool:
         options = _options(obj.annotations.get(_ARGO_OPTIONS))
         return kept or "delete=false" in options or obj.kind.kind == "CustomResourceDefinition"
     if _is_release(deployer):
-        return kept
+        # Flux labels the CRDs of a chart's crds/ folder too, but they are no part of the release.
+        loose = obj.kind.kind == "CustomResourceDefinition" and _RELEASE_NAME not in obj.annotations
+        return kept or loose
     return any(
         "disabled" in _options(source.get(f"{deployer.kind.group}/{switch}"))
         for source in (obj.labels, obj.annotations)

@@ -179,8 +179,7 @@ def direct_takers(inquiry: Inquiry, obj: Object) -> list[Taker]:
         wanted.append((Get(kinds.CustomResourceDefinition, None, name), None, "CRD"))
     if storage.is_claim(obj) and (volume := storage.volume_of(obj)):
         wanted.append((_get(volume), None, "volume"))
-    # The provisioner destroys the storage first, and only then asks to delete the volume.
-    if (claim := _claim_of(obj)) and storage.policy(obj) != "Retain":
+    if claim := reclaimer(obj):
         wanted.append((_get(claim), claim.uid, "claim"))
     inquiry.need(*(question for question, _, _ in wanted))
     return [
@@ -188,6 +187,11 @@ def direct_takers(inquiry: Inquiry, obj: Object) -> list[Taker]:
         for question, uid, role in wanted
         if (found := inquiry.ask(question).one) and uid in (None, found.uid)
     ]
+
+
+def reclaimer(obj: Object) -> Ref | None:
+    """Unless it is retained, a volume's storage goes with this claim, before any DELETE of it."""
+    return claim if (claim := _claim_of(obj)) and storage.policy(obj) != "Retain" else None
 
 
 def _get(ref: Ref) -> Get:

@@ -153,6 +153,15 @@ class Discovery:
             unseen.append(STILL_STARTING)
         return list(catalog.preferred), unseen
 
+    def lacks(self, api_version: str, kind: str) -> bool:
+        """Whether the last refresh proved that this version is not served. It asks nothing."""
+        catalog = self._catalog
+        if not (catalog and catalog.complete) or (api_version, kind) in catalog.by_kind:
+            return False
+        # The garbage collector also knows each kind in lower case.
+        alike = (name for version, name in catalog.by_kind if version == api_version)
+        return api_version not in catalog.broken and kind not in map(str.lower, alike)
+
     async def _look(self, find: Callable[[Catalog], T]) -> tuple[T, Catalog]:
         # Only a refresh that starts after the question proves absence.
         proof = self._started + 1

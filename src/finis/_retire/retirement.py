@@ -150,16 +150,21 @@ class Retirement:
         for controller in self._controllers:
             marked = CHILDREN_FINALIZER + controller.name
             uids = {obj.uid for obj, names in released if marked in names}
-            for kind in await self._served(controller.owns if uids else ()):
-                selector = {CONTROLLER_LABEL: controller.name}
-                with suppress(Forbidden):
-                    children = await self._kube.list(
-                        kind, all_namespaces=True, selector=selector, metadata_only=True
-                    )
-                    ours = (child for child in children if child.labels.get(OWNER_LABEL) in uids)
-                    found += (child.ref for child in ours if not child.owners)
+            children = await self._unreferenced(controller) if uids else ()
+            found += (child.ref for child in children if child.labels.get(OWNER_LABEL) in uids)
         said = "these children have no owner reference, and will stay when their parents go"
         return [f"{said}: {some_of(found, 5)}"] if found else []
+
+    async def _unreferenced(self, controller: Controller) -> list[Object]:
+        """Its children without an owner reference, in all namespaces if those may be listed."""
+        found: list[Object] = []
+        for kind in await self._served(controller.owns):
+            selector = {CONTROLLER_LABEL: controller.name}
+            with suppress(Forbidden):
+                found += await self._kube.list(
+                    kind, all_namespaces=True, selector=selector, metadata_only=True
+                )
+        return [child for child in found if not child.owners]
 
     async def _clean_up(self, timeout: float | None) -> dict[Ref, str]:
         uids = {each.object.uid for each in self.cleanups}
@@ -200,8 +205,12 @@ class Retirement:
             for controller in self._controllers
         }
         kinds = [kind for each in self._controllers for kind in each.reads]
+        elsewhere: list[Object] = []
         for controller in self._controllers:
             if controller.owns and controller.finalizers:
+                if self._namespace:
+                    children = await self._unreferenced(controller)
+                    elsewhere += (c for c in children if self._is_parents_home(parent_of(c)))
                 kinds += controller.owns
                 needed[ONCE_FINALIZER + controller.name] = await self._awaited(controller, leaving)
         rule = Sweep(
@@ -210,7 +219,7 @@ class Retirement:
             kinds=await self._served(kinds),
             unsafe=True,
         )
-        return await self._plan(rule)
+        return await self._plan(rule, elsewhere)
 
     async def _awaited(
         self, controller: Controller, leaving: Collection[str]
@@ -222,12 +231,15 @@ class Retirement:
         def keep(child: Object) -> bool:
             if (owner := child.controller) is None:
                 parent = parent_of(child)
-                unlisted = parent and self._namespace not in (None, parent[0])
+                unlisted = self._namespace and not self._is_parents_home(parent)
                 return bool(parent and (unlisted or child.labels.get(OWNER_LABEL) in waiting))
             theirs = (owner.api_version.rpartition("/")[0], owner.kind) != (kind.group, kind.kind)
             return theirs or owner.uid in waiting
 
         return keep
+
+    def _is_parents_home(self, parent: tuple[str | None, str] | None) -> bool:
+        return parent is not None and parent[0] == self._namespace
 
     async def _needed(self, controller: Controller, leaving: set[str]) -> Callable[[Object], bool]:
         if not controller.reads:
@@ -260,9 +272,10 @@ class Retirement:
                     "or name another controller as FILE.py:NAME"
                 )
 
-    async def _plan(self, rule: Sweep) -> Plan:
+    async def _plan(self, rule: Sweep, more: Iterable[Object] = ()) -> Plan:
+        place = self._namespace
         made = await sweep.plan(
-            self._kube, rule, namespace=self._namespace, all_namespaces=self._namespace is None
+            self._kube, rule, namespace=place, all_namespaces=not place, objects=more
         )
         self.blind |= await is_blind(self._kube, made)
         return made

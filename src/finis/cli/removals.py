@@ -71,10 +71,10 @@ def show_plan(plan: Plan, *, as_json: bool, whole: bool, alone: bool = True) -> 
         if removal.vanishes or obj.uid in doomed:
             row.append(("  will vanish; cannot be undone", "red"))
         elif obj.deleting:
-            others = ", ".join(name for name in obj.finalizers if name not in names)
+            others = ", ".join(removal.others)
             row.append((f"  terminating, still held by {others}; cannot be undone", "yellow"))
         elif obj.uid in final:
-            row.append(("  its namespace is terminating; cannot be undone", "yellow"))
+            row.append(("  its namespace or owner is terminating; cannot be undone", "yellow"))
         groups.setdefault(tuple(sorted(names)), []).append(row)
     for names, rows in groups.items():
         line("Remove ", (", ".join(names), "bold"), f" from {count(len(rows), 'object')}:")

@@ -6,12 +6,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from finis._base.builtin import foreign_finalizers
 from finis._base.objects import Object, Ref
 from finis._deletion.rules.controllers import Controllers
 from finis._deletion.rules.reach import Link, Reach
 from finis._graph import storage
 from finis._graph.fields import dig, entries
-from finis._graph.graph import CRDS, HOOKS, SERVICES, Graph, is_load_balancer, strict_webhooks
+from finis._graph.graph import (
+    CRDS,
+    GATEWAYS,
+    HOOKS,
+    SERVICES,
+    Graph,
+    is_load_balancer,
+    strict_webhooks,
+)
 
 Effect: TypeAlias = Literal["data", "address", "cascade", "outside", "kept", "stranded"]
 
@@ -150,9 +159,15 @@ def _losses(reach: Reach, obj: Object, via: Ref | None) -> Iterator[Impact]:
     body = graph.bodies.get(obj.uid)
     if not body:
         return
-    if is_load_balancer(body):
-        ingress = entries(body, "status", "loadBalancer", "ingress")
-        addresses = ", ".join(str(e.get("hostname") or e.get("ip")) for e in ingress)
+    ingress = (
+        *entries(body, "status", "loadBalancer", "ingress"),
+        *entries(body, "status", "addresses"),
+    )
+    # Without a finalizer it only repeats the address of its controller's own Service.
+    if is_load_balancer(body) or (obj in GATEWAYS and ingress and foreign_finalizers(obj)):
+        addresses = ", ".join(
+            str(e.get("hostname") or e.get("ip") or e.get("value")) for e in ingress
+        )
         detail = f"its load balancer's address {addresses + ' ' * bool(addresses)}is given up"
         yield Impact(obj.ref, "address", via, detail)
     elif storage.is_volume(obj) and storage.policy(body) == "Delete":

@@ -95,11 +95,13 @@ class _Builder:
         """Add the edges to all that has to outlive this object."""
         uid, edges, steps = obj.uid, self._edges, self._steps
         held, is_step = bool(cleanups(obj)), uid in steps.objects
-        trigger = steps.trigger(uid)
+        trigger, doomed = steps.trigger(uid), self._reach.doomed
         for used in self._used_by(obj):
             takers = steps.takers(used)
             if storage.is_volume(used) or (storage.is_claim(used) and obj in WORKLOADS):
-                if used.uid in self._reach.doomed:
+                # The Pod that replaces this one would mount the claim, unless that is terminating.
+                returns = obj in WORKLOADS and obj.controller and obj.controller.uid not in doomed
+                if used.uid in doomed and not returns:
                     edges.add(uid, (used.uid, *(takers - steps.takers(obj))), Strength.STORAGE)
             elif held or obj in HOOKS:
                 edges.add(uid, self._guard(used), Strength.CLEANUP)
@@ -111,6 +113,11 @@ class _Builder:
                     edges.add(uid, takers, Strength.REFERENCE)
         if held:
             self._order_after_cleanup(obj)
+        if not is_step and self._options.cascade == "auto":
+            # The collector cannot see that an owner has gone once its kind is no longer served.
+            owners = (doomed[owner.uid] for owner in obj.owners if owner.uid in doomed)
+            for crd in filter(None, map(self._graph.crd_of, owners)):
+                edges.add(uid, self._briefly(steps.takers(crd) - {trigger}), Strength.HEAD_START)
         if is_step:
             edges.add(uid, self._gates(obj, "DELETE"), Strength.CLEANUP)
             # Deleted before its controller, it would be made again.

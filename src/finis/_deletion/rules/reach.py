@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from finis import names
+from finis._base.builtin import ORPHAN
 from finis._base.objects import Object
 from finis._deletion.rules.cascade import Cascade, propagation
 from finis._graph import storage
@@ -94,12 +95,17 @@ class Reach:
     def _take_dependents(self, uid: str) -> None:
         for obj in self.graph.owned.get(uid, ()):
             if all(self._collects(owner.uid, obj) for owner in obj.owners):
-                self._take(obj, (obj.controller or obj.owners[0]).uid, "owner")
+                first = (obj.controller or obj.owners[0]).uid
+                self._take(obj, first if first in self._cascading else uid, "owner")
 
     def _collects(self, uid: str, obj: Object) -> bool:
         # The collector never finds a namespaced owner for a cluster-scoped object.
-        owner = self.doomed.get(uid)
-        return uid in self._cascading and not (owner and owner.namespace and not obj.namespace)
+        owner = self.doomed.get(uid) or self.graph.objects.get(uid)
+        ending = owner and owner.deleting and uid not in self.doomed
+        cascades = uid in self._cascading or bool(
+            owner and ending and ORPHAN not in owner.finalizers
+        )
+        return cascades and not (owner and owner.namespace and not obj.namespace)
 
     def _take_all(self, objects: Iterable[Object], taker: Object, how: How) -> None:
         """Owners come first, so that their dependents are linked to them."""

@@ -15,7 +15,7 @@ from finis._base.text import printable
 from finis._diagnosis.command import Command
 from finis._graph.fields import dig, is_a
 from finis._graph.inquiry import Get, Inquiry
-from finis._graph.protection import POLICY, Protection, Taker, direct_takers, takers
+from finis._graph.protection import POLICY, Protection, Taker, direct_takers, key, reclaimer, takers
 
 _RETAIN = '{"spec":{"persistentVolumeReclaimPolicy":"Retain"}}'
 _DISOWN = '{"metadata":{"ownerReferences":null}}'
@@ -64,6 +64,9 @@ def cover(inquiry: Inquiry, ref: Ref, reason: str) -> Cover | Obstacle:
             objects.append(taker.object)
     type_ = inquiry.evidence.versions(obj.kind)[0].name
     guards = tuple(other.ref for other in objects[1:])
+    if (claim := reclaimer(obj)) and key(claim) not in map(key, guards) and not claim.uid:
+        # It is reserved for a claim that is yet to be made, as an imported disk is.
+        guards += (claim, Ref("v1", kinds.Namespace.kind, None, claim.namespace or ""))
     return Cover(Protection(obj.ref, type_, reason, guards), objects, warnings)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -60,3 +61,32 @@ async def terminating(kube: finis.Client, namespaces: set[str | None]) -> set[st
         elif names:
             found = await kube.list(Namespace, metadata_only=True)
     return {namespace.name for namespace in found if namespace.deleting}
+
+
+async def losing_their_owners(kube: finis.Client, objects: Sequence[finis.Object]) -> set[str]:
+    """The UIDs of those that the garbage collector takes once deletions under way have ended."""
+
+    async def read(namespace: str | None, owner: finis.OwnerReference) -> finis.Object | None:
+        with suppress(finis.ApiError, finis.NotServed, finis.InputError):
+            kind = finis.Kind(owner.api_version, owner.kind)
+            found = await kube.get(kind, owner.name, namespace=namespace, metadata_only=True)
+            return found if found.uid == owner.uid else None
+        return None
+
+    known: dict[str, finis.Object | None] = {obj.uid: obj for obj in objects}
+    level = list(objects)
+    while new := {
+        o.uid: (obj.namespace, o) for obj in level for o in obj.owners if o.uid not in known
+    }:
+        found = await asyncio.gather(*(read(*wanted) for wanted in new.values()))
+        known.update(zip(new, found, strict=True))
+        level = [obj for obj in found if obj and not obj.deleting]
+    above = [obj for obj in known.values() if obj and "orphan" not in obj.finalizers]
+    going = {obj.uid for obj in above if obj.deleting}
+
+    def follows(obj: finis.Object) -> bool:
+        return bool(obj.owners) and all(owner.uid in going for owner in obj.owners)
+
+    while more := {obj.uid for obj in above if obj.uid not in going and follows(obj)}:
+        going |= more
+    return {obj.uid for obj in objects if follows(obj)}

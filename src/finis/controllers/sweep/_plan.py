@@ -16,6 +16,7 @@ from finis.controllers.sweep._journal import Journal, Location, is_secret
 from finis.controllers.sweep._outcome import Outcome, work_through
 from finis.controllers.sweep._remover import Remover
 from finis.controllers.sweep._rule import Sweep, protection, read_in_use, spare, stale
+from finis.kinds import Namespace
 
 _Group: TypeAlias = tuple[finis.Kind, str | None]
 
@@ -23,6 +24,7 @@ _Group: TypeAlias = tuple[finis.Kind, str | None]
 _OWNER_SAMPLE = 3
 # One list replaces a GET for each object where it pays, and is small enough to hold and use up.
 _LIST_SIZES = range(16, 1001)
+_CLAIMS = ("PersistentVolumeClaim", "VolumeSnapshot", "VolumeGroupSnapshot")
 
 
 class Removal(NamedTuple):
@@ -34,7 +36,14 @@ class Removal(NamedTuple):
     @property
     def vanishes(self) -> bool:
         """Whether the object is being deleted, and nothing else holds it."""
-        return bool(self.object.deleting) and set(self.object.finalizers) <= set(self.finalizers)
+        return bool(self.object.deleting) and not self.others
+
+    @property
+    def others(self) -> list[str]:
+        """The finalizers that stay, those in a Namespace's spec included."""
+        obj = self.object
+        own = obj.spec.get("finalizers", ()) if obj.kind == Namespace else ()
+        return [*(name for name in obj.finalizers if name not in self.finalizers), *own]
 
     @property
     def leaks(self) -> dict[str, str]:
@@ -92,7 +101,7 @@ async def plan(
     # After the objects: whatever put a finalizer on one of them is then in the list.
     in_use = await read_in_use(sweep, kube)
     removals = [
-        Removal(obj, names)
+        Removal(await _with_spec(kube, obj), names)
         for obj in sorted({obj.uid: obj for obj in (*found, *objects)}.values(), key=_order)
         if (names := spare(sweep, stale(sweep, obj), in_use))
     ]
@@ -104,12 +113,17 @@ async def plan(
     ending = await _owners.terminating(
         kube, {obj.namespace for obj, _ in removals if not obj.deleting}
     )
+    doomed |= await _owners.losing_their_owners(
+        kube, [obj for obj, _ in removals if not obj.deleting]
+    )
     irreversible = frozenset(
         obj.uid
         for obj, _ in removals
         if obj.deleting or obj.uid in doomed or obj.namespace in ending
     )
     warnings, due = await _live_owners(kube, removals, irreversible)
+    vanishing = [each.object for each in removals if each.vanishes]
+    warnings += await _lost_data(kube, [*vanishing, *cascades])
     if "kubernetes" in sweep.finalizers:
         warnings.append(
             "a Namespace has `kubernetes` in its spec, where a sweep never removes it, since that "
@@ -217,6 +231,23 @@ async def _live_owners(
     every = {name: text for (_, name), text in signs.items()}
     due = {name: text for (uid, name), text in signs.items() if uid in irreversible}
     return list(every.values()), list(due.values())
+
+
+async def _with_spec(kube: finis.Client, obj: finis.Object) -> finis.Object:
+    if obj.kind == Namespace and obj.deleting:
+        with suppress(finis.ApiError):
+            return await kube.refresh(obj) or obj
+    return obj
+
+
+async def _lost_data(kube: finis.Client, going: Sequence[finis.Object]) -> list[str]:
+    if not (claims := [obj for obj in going if obj.kind.kind in _CLAIMS]):
+        return []
+    try:
+        impact = (await kube.plan_delete(*claims)).impact
+    except finis.Error as error:
+        return [f"claims vanish, and their data may be destroyed: {error}"]
+    return [f"{e.object} goes with {e.via}: {e.detail}" for e in impact if e.effect == "data"]
 
 
 def _order(obj: finis.Object) -> tuple[str, ...]:

@@ -100,7 +100,10 @@ class _Running:
         pairs = [pair for pairs in self.asked.values() for pair in pairs]
         kube = self.ctx.kube
         ending = await _owners.terminating(kube, {o.namespace for o, _ in pairs if not o.deleting})
-        due = [(obj, name) for obj, name in pairs if obj.deleting or obj.namespace in ending]
+        next_ = await _owners.losing_their_owners(kube, [o for o, _ in pairs if not o.deleting])
+        due = [
+            (o, name) for o, name in pairs if o.deleting or o.namespace in ending or o.uid in next_
+        ]
         return await _owners.alive(kube, due)
 
     async def _awaited(
