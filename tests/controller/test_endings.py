@@ -134,6 +134,7 @@ async def test_a_copy_of_a_child_takes_none_of_the_originals_ties(rig, control_p
     def reconcile(obj, ctx):
         copy = ctx.child(secret("login"), once=True).to_dict()
         copy["metadata"]["namespace"] = far
+        copy["metadata"]["finalizers"].append("example.com/the-originals")
         ctx.child(copy)
 
     far = new_namespace(control_plane, "far")

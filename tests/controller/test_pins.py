@@ -11,8 +11,9 @@ import pytest
 import finis
 from finis._controller import memos
 from finis._loop.record.home import Revision
-from finis.kinds import Secret
-from tests.controller.rig import FINALIZER, Widget, config_map, controller
+from finis.kinds import ConfigMap, Secret
+from finis.names import SPEC_ANNOTATION
+from tests.controller.rig import FINALIZER, Widget, config_map, controller, engine_of
 from tests.support import until
 
 PINS = "pins.finis.dev/test"
@@ -143,6 +144,33 @@ async def test_a_restored_object_stops_until_a_person_chooses(rig, monkeypatch):
         await until(only_the_living_have_records)
     assert names[0] == backups[0].status["name"]
     assert len({*names, backups[1].status["name"]}) == 4
+
+
+async def test_taking_over_includes_the_login_from_the_same_backup(rig, monkeypatch):
+    def reconcile(obj, ctx):
+        ctx.pin("name", secrets.token_hex(4))
+        login = ctx.child(config_map("login", password=secrets.token_hex(4)), once=True)
+        ctx.status["name"] = login["data"]["password"]
+
+    monkeypatch.setattr(memos, "_POLL_SECONDS", 0.05)
+    async with rig.running(controller(reconcile)):
+        backup = await named(rig, await rig.make())
+    await rig.kube.patch(ConfigMap, "login", {"metadata": {"ownerReferences": None}})
+    await rig.kube.delete(await rig.kube.remove_finalizer(backup, FINALIZER))
+    restored = await rig.make(annotations=dict(backup.annotations), finalizers=[FINALIZER])
+    async with rig.running(controller(reconcile)):
+        await obey(rig, await rig.says(restored, "Blocked", "restore"), 0)
+        assert (await named(rig, restored)).status["name"] == backup.status["name"]
+        await rig.when(await rig.find(ConfigMap, "login"), lambda o: o.controller)
+
+
+async def test_the_state_of_a_gone_object_has_its_last_spec_whatever_its_size(rig):
+    spec, mirror = {"text": "x" * 100_000}, SPEC_ANNOTATION + "test"
+    async with rig.running(controller(lambda obj, ctx: ctx.last_spec(obj))):
+        widget = await rig.when(await rig.make(spec=spec), lambda o: o.status)
+        state = engine_of(rig).state.memos.believed(widget)
+    assert mirror not in widget.annotations
+    assert json.loads(state.annotations[mirror])["values"] == {"spec": spec}
 
 
 async def test_a_pin_whose_reply_is_lost_keeps_its_first_value(rig):

@@ -1,5 +1,6 @@
 """What the server will not take costs no other field, child or cleanup, and gives nothing away."""
 
+import asyncio
 import json
 import sys
 from ipaddress import IPv4Address
@@ -11,7 +12,7 @@ from finis._controller.rules.conditions import reason_of
 from finis._kube.status import failure
 from finis.kinds import ConfigMap, Event, Job, Pod, Secret
 from finis.names import PINS_ANNOTATION
-from tests.controller.rig import Disk, config_map, controller
+from tests.controller.rig import Disk, config_map, controller, done
 from tests.support import until
 
 
@@ -43,6 +44,7 @@ async def test_a_refused_childs_values_reach_the_log_alone(rig, caplog, kind):
         ('Invalid value: core.Pod{Env:{Value:"pw"}}: is fixed', "Invalid value: is fixed"),
         ('Unsupported value: "pw": supported: "a"', 'Unsupported value: supported: "a"'),
         ('Duplicate value: map[string]string{"k":"pw"}', "Duplicate value"),
+        ('Invalid value: "array": no map: "array"', 'Invalid value: no map: "array"'),
         ("Required value: name it", "Required value: name it"),
     ],
 )
@@ -75,10 +77,11 @@ async def test_one_bad_field_costs_neither_the_others_nor_the_cleanup(rig, eithe
         if "disk" not in obj.status:
             made.append(len(made))
             ctx.status["disk"] = made[-1]
-        ctx.status["phase"] = value if obj.generation == 1 else "Fine"
+        ctx.status["phase"] = value
 
     def cleanup(obj, ctx):
         removed.append(obj.status["disk"])
+        assert obj.status.get("phase") == (7 if bad == "against the schema" else None)
         return finis.DONE
 
     passes = []
@@ -86,9 +89,6 @@ async def test_one_bad_field_costs_neither_the_others_nor_the_cleanup(rig, eithe
         disk = await rig.make(kind=Disk)
         await until(lambda: len(passes) >= 3)
         await rig.says(disk, "Error")
-        if bad == "against the schema":
-            await rig.kube.patch(disk, {"spec": {"mended": True}})
-            await rig.when(disk, lambda o: o.status.get("phase") == "Fine")
         await rig.kube.delete(disk)
         await rig.gone(disk)
     assert made == removed == [0]
@@ -140,3 +140,18 @@ async def test_a_handler_or_task_that_exits_fails_only_its_own_object(rig, eithe
         await rig.says(await rig.make("bad"), "Error")
         await rig.when(await rig.make("good"), lambda o: o.status.get("fine"))
         await until(lambda: started.count("good") > 1)
+
+
+async def test_an_exit_in_a_handlers_own_task_or_in_a_predicate_fails_only_that_pass(rig):
+    async def leave():
+        sys.exit(2)
+
+    async def reconcile(obj, ctx):
+        await asyncio.gather(leave())
+
+    finalizer = finis.Finalizer(
+        "example.com/x", done, needed=lambda o: o.name != "asked" or sys.exit(2)
+    )
+    async with rig.running(controller(reconcile, finalizers=[finalizer])):
+        await rig.make("asked")
+        await rig.says(await rig.make(), "Error", "RuntimeError")

@@ -126,6 +126,11 @@ def test_a_claim_does_not_wait_for_a_pod_that_will_be_replaced():
     claim, volume = storage("data", "Retain")
     replaced = make("Pod", "pod", spec=spec, manager="stays")
     assert Case([replaced, claim], [volume]).waves == ["data pod"]
+    replicas, pod = (
+        make("ReplicaSet", "set", manager="stays"),
+        make("Pod", "p", spec=spec, manager="set"),
+    )
+    assert Case([replicas, claim], [pod, volume]).waves == ["data set"]
     assert Case([make("Pod", "pod", spec=spec), claim], [volume]).waves == ["pod", "data"]
 
 

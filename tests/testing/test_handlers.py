@@ -164,3 +164,11 @@ def test_the_pass_is_the_runtimes_own():
     assert ended.deleted == [f"Job default/{alive.jobs['create']['metadata']['name']}"]
     with pytest.raises(finis.InputError, match="would block the event loop"):
         run_reconcile(controller(blocking), DISK, kube="stand-in")
+
+
+def test_a_secret_is_read_as_the_server_stores_it():
+    def reconcile(disk, ctx):
+        ctx.status["key"] = ctx.get(Secret, "key")["data"]
+
+    given = manifest("Secret", "key", stringData={"a": "a"})
+    assert run_reconcile(controller(reconcile), DISK, [given]).status["key"] == {"a": "YQ=="}

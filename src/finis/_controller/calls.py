@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from finis._controller.holds import Holds
 from finis._controller.jobs import Jobs
 from finis._controller.report import Report
 from finis._controller.rules.children import Child, FieldPath, Manifest, may_reference
+from finis._controller.rules.status import rebase
 from finis._controller.staged import Place, Query, Staged
 from finis._controller.state import State
 from finis._controller.subject import Subject
@@ -53,8 +55,10 @@ class Calls:
         self.state = parts.state
         self.staged = staged
         self.seen = parts.subject.obj
+        # A status that the server refused may have the only trace of what a cleanup must remove.
+        self._refused = copy.deepcopy(staged.status) if self.seen.deleting else None
         # The handler's own, which shows each write.
-        self.obj = view(self.seen)
+        self.obj = view(self._with_refused(self.seen))
         # However the handler ends after this was raised, it was not complete.
         self.interrupt: Interrupt | None = None
         self._parts = parts
@@ -193,7 +197,14 @@ class Calls:
             self._shown = stored
             self._parts.subject.require_unchanged(self.seen)
             await self.state.record(stored)
+            stored = self._with_refused(stored)
             self.obj._raw, self.obj._meta, self.obj._body = stored._raw, stored._meta, None
+
+    def _with_refused(self, obj: Object) -> Object:
+        if self._refused is None:
+            return obj
+        status = rebase(self.seen.status, self._refused, obj.status)
+        return Object.from_dict({**obj.to_dict(), "status": status}, obj.kind)
 
     def _declared(self, kind: Kind, field: str) -> Kind:
         kinds: Sequence[Kind] = getattr(self.state.controller, field)

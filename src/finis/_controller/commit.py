@@ -20,7 +20,7 @@ from finis._controller.subject import Overtaken, Subject
 from finis._controller.world import World
 from finis._kube.status import is_refusal
 from finis.kinds import Job, Pod
-from finis.names import CLEANUP_ANNOTATION, ONCE_FINALIZER
+from finis.names import CLEANUP_ANNOTATION, ONCE_FINALIZER, OWNER_LABEL
 
 _FIRST_LIST_SECONDS = 30
 
@@ -64,7 +64,7 @@ class Commit:
                 staged.failures.append(error)
         if existing is not None:
             whose = standing(existing, parent.uid)
-            if _is_strangers(child, existing, whose):
+            if self._is_strangers(child, existing, whose):
                 raise not_owned(existing, parent)
             staged.unchecked[place] = child
         staged.children[place] = child
@@ -127,7 +127,7 @@ class Commit:
             # It went while the handler ran.
             raise Superseded
         whose = standing(existing, self._subject.obj.uid)
-        if _is_strangers(child, existing, whose):
+        if self._is_strangers(child, existing, whose):
             raise Superseded
         if whose is not Standing.ORPHANED:
             await self._answer_for(child)
@@ -191,6 +191,11 @@ class Commit:
             raise Superseded
         return found
 
-
-def _is_strangers(child: Child, existing: Object, whose: Standing) -> bool:
-    return whose is Standing.FOREIGN or (whose is Standing.UNOWNED and existing.uid != child.claims)
+    def _is_strangers(self, child: Child, existing: Object, whose: Standing) -> bool:
+        if whose in (Standing.OURS, Standing.ORPHANED):
+            return False
+        before = self._state.memos.predecessor(self._subject.obj.uid)
+        if before and existing.labels.get(OWNER_LABEL) == before and not existing.owners:
+            # It came from the same backup, and may have the only copy of a password.
+            return False
+        return whose is Standing.FOREIGN or existing.uid != child.claims

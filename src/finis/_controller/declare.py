@@ -10,14 +10,13 @@ import msgspec
 
 from finis._base.errors import InputError
 from finis._controller.rules.children import Manifest
-from finis.names import DIGEST_ANNOTATION, HOLD_FINALIZER, ONCE_FINALIZER, OWNER_ANNOTATION
+from finis.names import DIGEST_ANNOTATION, OWNER_ANNOTATION
 
 # A handler may start from an object that it read; these are the server's to set.
 _SERVER_FIELDS = (
     "uid", "resourceVersion", "generation", "creationTimestamp", "deletionTimestamp",
     "deletionGracePeriodSeconds", "managedFields", "generateName",
 )  # fmt: skip
-_ORIGINALS_FINALIZERS = (ONCE_FINALIZER, HOLD_FINALIZER)
 
 
 def as_json(value: object, what: str) -> Any:
@@ -35,19 +34,22 @@ def plain_manifest(given: Mapping[str, Any]) -> Manifest:
     metadata = manifest.get("metadata") or {}
     manifest["metadata"] = {k: v for k, v in metadata.items() if k not in _SERVER_FIELDS}
     if "uid" in metadata:
-        # A copy in another namespace would be collected for want of the original's owners.
-        manifest["metadata"].pop("ownerReferences", None)
+        # These are the original's. A copy elsewhere would be collected for want of its owners, and
+        # its end would hang, or run the original's cleanup.
+        for field in ("ownerReferences", "finalizers"):
+            manifest["metadata"].pop(field, None)
         (metadata.get("annotations") or {}).pop(OWNER_ANNOTATION, None)
-        if finalizers := metadata.get("finalizers"):
-            # Nobody would take these off the copy.
-            finalizers[:] = [f for f in finalizers if not f.startswith(_ORIGINALS_FINALIZERS)]
     if annotations := metadata.get("annotations"):
         # A digest of a manifest that holds the last digest would differ on every pass.
         annotations.pop(DIGEST_ANNOTATION, None)
     if (manifest.get("apiVersion"), manifest.get("kind")) == ("v1", "Secret"):
-        for key, text in (manifest.pop("stringData", None) or {}).items():
-            if not isinstance(text, str):
-                raise InputError(f"stringData.{key} of a child Secret must be text")
-            encoded = base64.b64encode(text.encode()).decode()
-            manifest["data"] = {**(manifest.get("data") or {}), key: encoded}
+        fold_string_data(manifest)
     return manifest
+
+
+def fold_string_data(secret: Manifest) -> None:
+    for key, text in (secret.pop("stringData", None) or {}).items():
+        if not isinstance(text, str):
+            raise InputError(f"stringData.{key} of a Secret must be text")
+        encoded = base64.b64encode(text.encode()).decode()
+        secret["data"] = {**(secret.get("data") or {}), key: encoded}

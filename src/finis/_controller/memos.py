@@ -47,6 +47,8 @@ from finis.names import ACCEPT_ANNOTATION, PINS_ANNOTATION
 
 _log = logging.getLogger("finis")
 _POLL_SECONDS = 2
+# A section of the record that has no mirror.
+_PREDECESSOR = "predecessor"
 _SAID = {
     Doubt.RESTORED: "its pins were made for an earlier object of this name, as after a restore",
     Doubt.UNPROVEN: "it has pins that the operator has no record of writing",
@@ -97,6 +99,10 @@ class Memos:
         record = self._records.get(uid)
         return record.sections.get(section, {}) if record else {}
 
+    def predecessor(self, uid: str) -> str | None:
+        """The UID that it had before a restore, if a person chose to take that one's place."""
+        return self.of(uid, _PREDECESSOR).get("uid")
+
     def believed(self, obj: Object) -> Object:
         """That state with the annotations that it should have, for a cleanup after it is gone."""
         if record := self._records.get(obj.uid):
@@ -105,7 +111,7 @@ class Memos:
             sections = {} if self._marker else mirrored(obj, self._controller)
         else:
             return obj
-        return annotated(obj, self._stale(obj, sections))
+        return annotated(obj, self._stale(obj, sections, gone=True))
 
     def trust(self, obj: Object) -> None:
         """Take its annotations for the truth, unless there is a record."""
@@ -129,7 +135,9 @@ class Memos:
         """Store a section: in the record first, so that the mirror never says more."""
         obj = subject.obj
         if values != self.of(obj.uid, section):
-            await self._migrate()
+            # Its last state keeps that. And `finis orphans` may see more than the operator does.
+            if not isinstance(subject, Overtaken):
+                await self._migrate()
             await self._put(obj, {section: values})
         await self._mirror(subject)
 
@@ -177,7 +185,8 @@ class Memos:
         token = digest(obj.annotations[key])
         if mirror and place.annotations.get(consent) == token:
             pins = {**self.of(obj.uid, PINS_ANNOTATION), **mirror.values}
-            await self._put(obj, {PINS_ANNOTATION: pins})
+            taken_over = {"uid": mirror.uid} if doubt is Doubt.RESTORED else {}
+            await self._put(obj, {PINS_ANNOTATION: pins, _PREDECESSOR: taken_over})
             return
         self._doubted[obj.uid] = Key.of(obj)
         self._doubts.set()
@@ -186,13 +195,16 @@ class Memos:
         ways.append(f"To start afresh: `{kubectl('annotate', obj, f'{key}-')}`")
         raise Blocked(f"{_SAID[doubt]}. {' '.join(ways)}")
 
-    def _stale(self, obj: Object, sections: Sections) -> dict[str, str | None]:
-        return stale_mirrors(obj, self._controller, sections, self._revisions.home)
+    def _stale(
+        self, obj: Object, sections: Sections, *, gone: bool = False
+    ) -> dict[str, str | None]:
+        return stale_mirrors(obj, self._controller, sections, self._revisions.home, gone=gone)
 
     async def _mirror(self, subject: Subject) -> None:
         record = self._records.get(subject.obj.uid)
         sections = record.sections if record else {}
-        if not (texts := self._stale(subject.obj, sections)):
+        gone = isinstance(subject, Overtaken)
+        if not (texts := self._stale(subject.obj, sections, gone=gone)):
             return
         # The record has all that a cleanup needs, and nobody backs up what is being deleted.
         needless = subject.obj.deleting and record and record.version
@@ -201,7 +213,7 @@ class Memos:
         except ApiError as error:
             if not (needless and is_refusal(error)):
                 raise
-        if not needless and (lost := self._stale(subject.obj, sections)):
+        if not needless and (lost := self._stale(subject.obj, sections, gone=gone)):
             raise Blocked(
                 f"the server did not keep the annotation {min(lost)}: look for an admission "
                 "webhook or policy that changes it"

@@ -15,7 +15,7 @@ from datetime import datetime
 
 from finis._base import metrics
 from finis._base.backoff import backoff
-from finis._base.errors import Blocked, Conflict, Error, NamespaceTerminating, Wait
+from finis._base.errors import ApiError, Blocked, Conflict, Error, NamespaceTerminating, Wait
 from finis._base.objects import Object, view
 from finis._controller.calls import Calls, Parts
 from finis._controller.commit import Commit
@@ -43,6 +43,7 @@ from finis._controller.state import State
 from finis._controller.subject import Overtaken, Subject
 from finis._controller.tasks import Tasks
 from finis._controller.world import World
+from finis._kube.status import is_refusal
 from finis._loop.key import Key
 from finis.names import PAUSE_ANNOTATION, SPEC_ANNOTATION
 
@@ -282,7 +283,14 @@ class Pass:
                 if reconciled and not staged.partial:
                     await self._complete(seen)
                 generation = seen.generation if reconciled else None
-                await self._report.write(staged, None, reconciled=generation)
+                try:
+                    await self._report.write(staged, None, reconciled=generation)
+                except ApiError as error:
+                    # The cleanup has seen that status, and is done. No retry would store it.
+                    if not (seen.deleting and is_refusal(error)):
+                        raise
+                    _log.warning("%s: %s", self._key, error)
+                    await self._report.salvage(staged, error)
         except (Pause, Superseded) as interrupt:
             return stop if stop and is_fault(stop) else interrupt
         except Exception as error:

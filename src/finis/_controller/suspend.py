@@ -32,7 +32,7 @@ class _Factory:
     ) -> asyncio.Future[Any]:
         context, inner = options.get("context"), coroutine
         if _in_handler.get() if context is None else context.get(_in_handler):
-            coroutine = greenback.with_portal_run(lambda: inner)
+            coroutine = greenback.with_portal_run(lambda: _without_exit(inner))
         if self.host:
             task = self.host(loop, coroutine, **options)
         else:
@@ -41,6 +41,14 @@ class _Factory:
             # Cancelled before its first step, it would be reported as never awaited.
             task.add_done_callback(lambda _: inner.close())
         return task
+
+
+async def _without_exit(work: Awaitable[T]) -> T:
+    """Out of a task, asyncio lets `SystemExit` end the event loop."""
+    try:
+        return await work
+    except SystemExit as exit_:
+        raise RuntimeError("a handler's task called sys.exit") from exit_
 
 
 async def suspendable(handler: Awaitable[T]) -> T:

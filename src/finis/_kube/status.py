@@ -28,6 +28,7 @@ _TOO_LARGE = re.compile(
     "etcdserver: request is too large|rpc error: .* trying to send message larger than max"
 )
 _QUOTING = ("Invalid value", "Unsupported value", "Duplicate value", "Not found")
+_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
 
 # The beginnings of messages that name a Secret, a user or a webhook, and quote no value.
 _HARMLESS = re.compile(
@@ -135,7 +136,9 @@ def _without_value(cause: str) -> str:
         # Before 1.34 a structure is in Go's syntax.
         end = rest.rfind("}: ") + 1 or len(rest)
     value, detail = rest[:end], rest[end:]
-    return type_ + (detail.replace(value, "the value") if value.startswith('"') else detail)
+    # For a field of the wrong type, it gives the name of that type in place of the value.
+    private = value.startswith('"') and value[1:-1] not in _TYPES
+    return type_ + (detail.replace(value, "the value") if private else detail)
 
 
 def _withhold(status: _Status, code: int) -> None:

@@ -280,7 +280,7 @@ class Runner:
                 raise
             # Something that `handle` awaited was cancelled; nobody asked this worker to stop.
             return "error", self._failed(key, error)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if limit.expired():
                 metrics.TIMEOUTS.add(self.loop.name)
                 late = Error(f"the pass took longer than {self.loop.timeout:g}s")

@@ -20,11 +20,11 @@ from finis._base.kind import Kind
 from finis._base.objects import Object, is_removed, view, without_body
 from finis._base.resource import Resource
 from finis._base.selectors import Selector, SelectorLike
-from finis._controller.declare import as_json
+from finis._controller.declare import as_json, fold_string_data
 from finis._controller.staged import Place
 from finis._kube.writes import Patch
 from finis._manifests.permissions import is_cluster_scoped
-from finis.kinds import Job
+from finis.kinds import Job, Secret
 from finis.names import OWNER_LABEL
 
 Manifest = Mapping[str, Any]
@@ -70,6 +70,8 @@ class MemoryApi:
         uid = str(uuid.uuid5(uuid.NAMESPACE_URL, identity))
         added = {"uid": uid, "generation": 1, "resourceVersion": "1", "creationTimestamp": now()}
         body = as_json({**manifest, "metadata": {**added, **metadata}}, f"the {kind.kind}")
+        if kind == Secret:
+            fold_string_data(body)
         try:
             obj = Object.from_dict(body, kind)
         except msgspec.ValidationError as error:

@@ -74,18 +74,18 @@ def mirror_texts(
         if not (values := sections.get(prefix)):
             return None
         kept_in = home if prefix == PINS_ANNOTATION else ""
-        encoded = msgspec.json.encode(Mirror(obj.uid, dict(values), path_of(obj), kept_in))
-        large = prefix == SPEC_ANNOTATION and len(encoded) > _LARGEST_SPEC
-        return None if large else encoded.decode()
+        return msgspec.json.encode(Mirror(obj.uid, dict(values), path_of(obj), kept_in)).decode()
 
     return {prefix + controller: text(prefix) for prefix in SECTIONS}
 
 
 def stale_mirrors(
-    obj: Object, controller: str, sections: Sections, home: str
+    obj: Object, controller: str, sections: Sections, home: str, *, gone: bool
 ) -> dict[str, str | None]:
-    """Those of `mirror_texts` that the object does not show."""
+    """Those of `mirror_texts` that it does not show. The state of a `gone` one has room for all."""
     texts = mirror_texts(obj, controller, sections, home)
+    if not gone and len((texts[SPEC_ANNOTATION + controller] or "").encode()) > _LARGEST_SPEC:
+        texts[SPEC_ANNOTATION + controller] = None
     return {key: text for key, text in texts.items() if obj.annotations.get(key) != text}
 
 

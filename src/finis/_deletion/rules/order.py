@@ -100,8 +100,7 @@ class _Builder:
             takers = steps.takers(used)
             if storage.is_volume(used) or (storage.is_claim(used) and obj in WORKLOADS):
                 # The Pod that replaces this one would mount the claim, unless that is terminating.
-                returns = obj in WORKLOADS and obj.controller and obj.controller.uid not in doomed
-                if used.uid in doomed and not returns:
+                if used.uid in doomed and not (obj in WORKLOADS and self._is_replaced(obj)):
                     edges.add(uid, (used.uid, *(takers - steps.takers(obj))), Strength.STORAGE)
             elif held or obj in HOOKS:
                 edges.add(uid, self._guard(used), Strength.CLEANUP)
@@ -156,6 +155,14 @@ class _Builder:
         for obj in first:
             if obj.namespace in junctions:
                 self._edges.add(obj.uid, junctions[obj.namespace], Strength.HEAD_START)
+
+    def _is_replaced(self, obj: Object) -> bool:
+        """Whether a controller above it stays."""
+        doomed, seen = self._reach.doomed, set()
+        while (owner := obj.controller) and owner.uid in doomed and owner.uid not in seen:
+            seen.add(owner.uid)
+            obj = doomed[owner.uid]
+        return owner is not None and owner.uid not in doomed
 
     def _used_by(self, obj: Object) -> list[Object]:
         if obj.uid not in self._uses:
