@@ -3,8 +3,8 @@
 import pytest
 
 from finis.names import METACONTROLLER_HOLD, METACONTROLLER_NAMESPACE_HOLD
-from tests.metacontroller.rig import config_map, finalizer, manifest, rule
-from tests.support import eventually, run_finis, unique
+from tests.metacontroller.rig import TYPES, config_map, finalizer, manifest, rule
+from tests.support import crd_name, drop_version, eventually, install_crd, run_finis, unique
 
 OTHER = "meta.test/hold"
 DONE = {"finalized": True}
@@ -279,3 +279,28 @@ def test_an_uninstall_that_deletes_the_hooks_secret_first(rig, monkeypatch):
     rig.patch(parent, {"spec": {"done": True}})
     gone(rig, parent, controller)
     assert rig.hooks.last("finalize").headers["Authorization"] == "Bearer t"
+
+
+@both_kinds
+def test_an_uninstall_that_deletes_a_childs_crd_first(rig, make, monkeypatch):
+    api_version = f"{unique('early')}.meta.test/v1"
+    monkeypatch.setitem(TYPES, "Early", (api_version, "earlys", True))
+    kind = install_crd(rig.plane, api_version, "Early")
+    crd = f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{crd_name(kind)}"
+    controller = getattr(rig, make)(rule("Early"), sync={}, finalize=DONE)
+    first, second = (held(rig, controller, name) for name in ("first", "second"))
+
+    # The objects of a version that was dropped are still there, and the hook has to see them.
+    drop_version(rig.plane, kind)
+    eventually(lambda: rig.patch(first, {"spec": {"n": unique("n")}}) and rig.events(first))
+    rig.delete(first)
+    rig.event(controller, "CreateError", "'earlys'")
+    assert rig.hooks.calls("finalize") == []
+
+    rig.plane.request("DELETE", crd)
+    eventually(lambda: rig.read(first) is None)
+    rig.delete(controller)
+    rig.event(controller, "AwaitingParents")
+    rig.delete(second)
+    eventually(lambda: rig.read(controller) is None)
+    assert rig.hooks.last("finalize", "second").children == {f"Early.{api_version}": {}}

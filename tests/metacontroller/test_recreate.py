@@ -16,7 +16,7 @@ from tests.metacontroller.rig import (
     rule,
     uid,
 )
-from tests.support import create, eventually, unique
+from tests.support import create, eventually, get, unique
 
 both_strategies = pytest.mark.parametrize("server_side", [False, True], ids=["merge", "apply"])
 
@@ -84,6 +84,40 @@ def test_an_immutable_child_is_replaced_but_not_by_one_that_is_invalid(idle, ser
     rig.hooks.replies["sync"] = {"attachments": [{**frozen, "data": {"v": "2"}}]}
     rig.poke(parent)
     eventually(lambda: rig.field(child, "data") == {"v": "2"})
+
+
+def test_an_event_quotes_no_value_of_a_successor_that_the_server_refuses(rig):
+    rig.decorator(rule("ConfigMap", "Recreate"), sync={"attachments": [config_map("a")]})
+    parent = rig.parent()
+    rig.wait("ConfigMap", "a")
+    rig.hooks.replies["sync"] = {"attachments": [config_map("a", {"labels": {"l": "hunter2!"}})]}
+    rig.poke(parent)
+    assert "hunter2" not in rig.event(parent, "SyncError", "metadata.labels")["message"]
+
+
+def test_a_pod_is_not_replaced_by_one_that_admission_forbids_but_a_quota_is_no_bar(rig):
+    def want(image, **spec):
+        wanted = manifest("Pod", "a", spec={"containers": [{"name": "c", "image": image}], **spec})
+        rig.hooks.replies["sync"] = {"attachments": [wanted]}
+
+    level = {"pod-security.kubernetes.io/enforce": "baseline"}
+    rig.patch(rig.get("Namespace", rig.namespace), {"metadata": {"labels": level}})
+    want("1")
+    rig.decorator(rule("Pod", "Recreate"), sync=rig.hook("sync"))
+    parent = rig.parent()
+    child = rig.wait("Pod", "a")
+    for spec, cause in [({"hostPID": True}, "PodSecurity"), ({"serviceAccountName": "x"}, '"x"')]:
+        want("2", **spec)
+        rig.poke(parent)
+        rig.event(parent, "SyncError", cause)
+        assert uid(rig.read(child)) == uid(child)
+
+    quotas, one = f"/api/v1/namespaces/{rig.namespace}/resourcequotas", {"pods": "1"}
+    rig.plane.request("POST", quotas, {"metadata": {"name": "q"}, "spec": {"hard": one}})
+    eventually(lambda: get(rig.plane, f"{quotas}/q")["status"].get("used") == one)
+    want("3")
+    rig.poke(parent)
+    eventually(lambda: uid(rig.read(child)) != uid(child))
 
 
 def test_without_room_for_a_second_child_only_evidence_gets_one_deleted(rig):

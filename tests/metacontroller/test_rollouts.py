@@ -7,7 +7,7 @@ import pytest
 import finis
 from finis.controllers.metacontroller import _rollout
 from finis.controllers.metacontroller._spec import ChildStrategy
-from tests.metacontroller.rig import config_map, manifest, reference, rule, uid
+from tests.metacontroller.rig import config_map, finalizer, manifest, reference, rule, uid
 from tests.support import eventually
 
 READY = {"type": "Ready", "status": "True", "reason": "Fine"}
@@ -289,3 +289,22 @@ def test_a_parent_is_finalized_after_its_revision_and_children_were_orphaned(rig
     rig.start()
     eventually(lambda: rig.get("Widget", "p") is None)
     assert images(rig) == ["one"]
+
+
+def test_a_revision_that_the_server_refuses_stops_only_the_rollout(rig):
+    def maps(call):
+        key = call.parent["spec"]["key"]
+        children = [config_map(name, **{key: "1"}) for name in "abc"]
+        return {"children": children, "status": {"key": key}, "finalized": True}
+
+    controller = rig.composite(rule("ConfigMap", "RollingRecreate"), sync=maps, finalize=maps)
+    parent = rig.parent(spec={"key": "good"})
+    last = rig.wait("ConfigMap", "c")
+    rig.patch(parent, {"spec": {"key": "no key"}})
+    rig.event(parent, "SyncError", "could not be made anew")
+    rig.delete(last)
+    assert rig.wait("ConfigMap", "c")["data"] == rig.get("ConfigMap", "a")["data"] == {"good": "1"}
+    updated(rig, parent, "RolloutWaiting", "ConfigMap a is not updated yet")
+    assert rig.finalizers(parent) == [finalizer(controller)]
+    rig.delete(parent)
+    eventually(lambda: rig.read(parent) is None)

@@ -86,10 +86,14 @@ class Children:
             return False
         if self._is_settled(child, live, manifest):
             return True
-        if not self.definition.children[live.kind].strategy.in_place:
-            return not await self._must_replace(child, live, manifest)
-        with suppress(finis.Invalid):
-            return not await self._update_differs(live, manifest)
+        try:
+            if not self.definition.children[live.kind].strategy.in_place:
+                return not await self._must_replace(child, live, manifest)
+            with suppress(finis.Invalid):
+                return not await self._update_differs(live, manifest)
+        except finis.Error as error:
+            # The pass goes on: a bad revision must not stop the repair of a good one's children.
+            self.outcome.errors.append(error)
         return False
 
     async def _attempt(self, write: Awaitable[None]) -> bool:

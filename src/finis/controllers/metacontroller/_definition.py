@@ -100,8 +100,12 @@ async def define(
     controller: finis.Object,
     spec: _spec.Spec,
     awaited: Sequence[finis.Resource],
+    earlier: Definition | None = None,
 ) -> Definition:
-    """`awaited` are the types that it is done with, but for parents that have its finalizer."""
+    """`awaited` are the types that it is done with, but for parents that have its finalizer.
+
+    `earlier` is how it last ran. That names the kinds of children whose CRD has since been deleted.
+    """
     parents = {r.kind: ParentType(r, closed=True, dropped=True) for r in awaited}
     closed, left = _spec.is_closing(controller, spec), {r.name: r for r in awaited}
     # Of two rules for one type, the last counts.
@@ -117,8 +121,15 @@ async def define(
             resource, labels, annotations, rule.ignore_status_changes, closed
         )
     children = {}
+    known = {c.resource.name: c.resource for c in earlier.children.values()} if earlier else {}
     for child in {rule.type_name: rule for rule in spec.child_rules}.values():
-        resource = await look_up(kube, child.api_version, child.resource)
+        try:
+            resource = await look_up(kube, child.api_version, child.resource)
+        except finis.NotServed:
+            name = child.type_name
+            if not (_spec.finalizes(spec) and name in known and await is_gone(kube, known[name])):
+                raise
+            resource = known[name]
         children[resource.kind] = ChildType(resource, child.update_strategy)
     definition = Definition(spec, _spec.finalizer_of(controller), parents, children)
     for parent in parents.values() if definition.composite else ():
@@ -131,6 +142,15 @@ async def define(
                 "use the method Recreate or InPlace"
             )
     return definition
+
+
+async def is_gone(kube: finis.Client, resource: finis.Resource) -> bool:
+    """Whether no version is served. One that was dropped says nothing of the objects."""
+    try:
+        await kube.resource(resource.name)
+    except finis.NotServed:
+        return True
+    return False
 
 
 async def look_up(kube: finis.Client, api_version: str, plural: str) -> finis.Resource:

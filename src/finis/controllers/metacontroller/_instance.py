@@ -55,7 +55,9 @@ class Instance:
         self._passing: set[finis.Key] = set()
         # Under `-n`, the children of a cluster-scoped parent may still be anywhere.
         self._everywhere = not all(p.resource.namespaced for p in definition.parents.values())
-        kinds = [*definition.children, *([REVISION] if definition.rolls else [])]
+        # Optional, so that parents can be finalized after a child's CRD has gone.
+        kinds = [finis.optional(kind) for kind in definition.children]
+        kinds += [REVISION] if definition.rolls else []
         self.loop = finis.Loop(
             # A name may be longer than a Loop's; the UID keeps those apart.
             f"{controller.kind.kind.lower()}/{controller.name[:64]}"
@@ -166,7 +168,7 @@ class Instance:
         memory.races = 0 if faults else memory.races + 1
         if not faults and memory.races < _QUIET_RACES:
             return finis.Conflict(f"sync {parent}", code=409, message=str(errors[0]))
-        faults = faults or errors
+        faults = list({str(fault): fault for fault in faults or errors}.values())
         named, more = faults[:_ERRORS_NAMED], len(faults) - _ERRORS_NAMED
         rest = f"; and {more} more" if more > 0 else ""
         message = f"Sync error: {self.controller}: {'; '.join(map(_for_tenants, named))}{rest}"

@@ -12,7 +12,7 @@ import aiohttp
 import finis
 from finis.controllers.metacontroller import _revisions, _rollout
 from finis.controllers.metacontroller._children import Children, Desired, Outcome, Settled
-from finis.controllers.metacontroller._definition import Definition
+from finis.controllers.metacontroller._definition import Definition, is_gone
 from finis.controllers.metacontroller._gojson import Json, fingerprint, same
 from finis.controllers.metacontroller._messages import (
     CompositeReply,
@@ -83,6 +83,7 @@ class ParentPass:
         self._observed: dict[finis.Kind, list[finis.Object]] = {}
         self._related: dict[finis.Kind, list[finis.Object]] = {}
         self._hook = "sync"
+        self._gone: set[finis.Kind] = set()
 
     async def run(self) -> None:
         """Raises what ends the pass early. Errors that do not are left in `outcome`."""
@@ -91,7 +92,7 @@ class ParentPass:
         parent, hooks = self._parent, self._shared.hooks
         await self._record()
         if "finalize" in hooks and (parent.deleting or not self._type.selects(parent)):
-            self._hook = "finalize"
+            await self._start_finalizing()
         if self._hook not in hooks:
             return
         if spec := self._shared.definition.composite:
@@ -108,7 +109,8 @@ class ParentPass:
         The garbage collector has its children. Those that the hook asks for now, such as a Job
         that cleans up, are tied to it by a label and deleted at the end.
         """
-        self._hook, definition, uid = "finalize", self._shared.definition, self._parent.uid
+        await self._start_finalizing()
+        definition, uid = self._shared.definition, self._parent.uid
         decorator = None if definition.composite else self._shared.controller.name
         for kind in definition.children:
             self._observed[kind] = [
@@ -136,6 +138,14 @@ class ParentPass:
         for error in self.outcome.errors:
             raise error
         return bool(reply.finalized)
+
+    async def _start_finalizing(self) -> None:
+        """An uninstall may delete a child's CRD first, and with it those children."""
+        self._hook = "finalize"
+        for kind, type_ in self._shared.definition.children.items():
+            served = self._shared.ctx.cache(kind).resource
+            if not served and await is_gone(self._kube, type_.resource):
+                self._gone.add(kind)
 
     async def _record(self) -> None:
         """No hook makes anything while a DELETE that missed the finalizer could go unnoticed."""
@@ -252,7 +262,7 @@ class ParentPass:
 
     def _cache(self, kind: finis.Kind) -> finis.Cache:
         cache: finis.Cache = self._shared.ctx.cache(kind)
-        if cache.resource is None:
+        if cache.resource is None and kind not in self._gone:
             raise finis.NotServed(f"the cluster no longer serves {kind}; install its CRD again")
         return cache
 

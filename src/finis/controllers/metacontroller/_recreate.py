@@ -44,9 +44,11 @@ async def must_replace(
         fresh = await kube.create(_under_another_name(creation), dry_run=True)
     except finis.ApiError as error:
         if _blames_manifest(error):
-            raise finis.Error(f"{live} is kept, since it could not be made anew: {error}") from None
+            raise _kept(live, error) from None
         if error.code >= 500 or isinstance(error, finis.NamespaceTerminating):
             raise
+        if _record.is_pod(have) and not settled_pod:
+            await _check_admission(kube, live, creation)
     else:
         return not would_stay(have, want, _record.content(fresh.to_dict()))
     # There is no room for a second one, as under a full quota or with a fixed port.
@@ -58,7 +60,7 @@ async def must_replace(
         if hook_changed is False:
             return False
         doubt = "is kept, since the server will not say whether a new one would differ"
-        raise finis.Error(f"{live} {doubt}: {error}") from None
+        raise finis.Error(f"{live} {doubt}: {error.redacted}") from None
 
 
 def would_stay(live: Any, wanted: Any, fresh: Any) -> bool:
@@ -73,6 +75,19 @@ def would_stay(live: Any, wanted: Any, fresh: Any) -> bool:
     if all(isinstance(state, dict) for state in states):
         return all(would_stay(*(s.get(key, _ABSENT) for s in states)) for key in live | wanted)
     return same(live, fresh)
+
+
+async def _check_admission(kube: finis.Client, live: finis.Object, pod: Json) -> None:
+    """Only a quota minds a second Pod. Under its own name, one that is admitted conflicts."""
+    try:
+        await kube.create(pod, dry_run=True)
+    except finis.ApiError as error:
+        if not (isinstance(error, finis.Conflict) or "exceeded quota" in error.message):
+            raise _kept(live, error) from None
+
+
+def _kept(live: finis.Object, error: finis.ApiError) -> finis.Error:
+    return finis.Error(f"{live} is kept, since it could not be made anew: {error.redacted}")
 
 
 def _reordered(one: Json, other: Json) -> bool:

@@ -11,7 +11,12 @@ from dataclasses import dataclass
 
 import finis
 from finis.controllers.metacontroller import _hold, _spec
-from finis.controllers.metacontroller._definition import NoStatusSubresource, define, webhooks
+from finis.controllers.metacontroller._definition import (
+    Definition,
+    NoStatusSubresource,
+    define,
+    webhooks,
+)
 from finis.controllers.metacontroller._events import Recorder
 from finis.controllers.metacontroller._instance import Instance
 from finis.controllers.metacontroller._revisions import KnownPaths
@@ -83,6 +88,7 @@ class _Supervisor:
         self._recorder = recorder
         self._running: dict[finis.Key, _Running] = {}
         self._hooks: dict[finis.Key, tuple[_spec.Spec, dict[str, Webhook]]] = {}
+        self._definitions: dict[finis.Key, Definition] = {}
         self._delays: dict[finis.Key, float] = {}
         self._known_paths: KnownPaths = {}
         self._awaited: dict[finis.Key, int] = {}
@@ -98,6 +104,7 @@ class _Supervisor:
         delay = self._delays.pop(key, _FIRST_DELAY)
         if controller is None:
             self._hooks.pop(key, None)
+            self._definitions.pop(key, None)
             self._awaited.pop(key, None)
             return None
         try:
@@ -184,7 +191,8 @@ class _Supervisor:
             # A miss is always checked with the server, but not a subresource that a CRD has gained.
             self._discovered = time.monotonic()
             await ctx.kube.resources()
-        definition = await define(ctx.kube, controller, spec, awaited)
+        definition = await define(ctx.kube, controller, spec, awaited, self._definitions.get(key))
+        self._definitions[key] = definition
         if key in self._running and self._running[key].instance.definition != definition:
             await self._stop(key, ctx)
         if key not in self._running:
