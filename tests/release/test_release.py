@@ -208,6 +208,25 @@ def test_a_labelled_child_may_be_controlled_by_a_descendant_but_not_a_stranger(s
     assert scene.held("unowned", "pods") == []
 
 
+def test_a_labelled_child_whose_controller_went_first_is_released(scene, kubeconfig):
+    with release(scene, kubeconfig, *RULE):
+        parent = held_parent(scene, "db")
+        for name in ("gone", "replaced"):
+            between = scene.add(name, plural="serviceaccounts", ownerReferences=owned_by(parent))
+            secret(scene, name, DRAIN, owner=between, label="db")
+            scene.delete(name, "serviceaccounts")
+        scene.add("replaced", plural="serviceaccounts")
+        # What an earlier parent of that name left is not this one's.
+        earlier = {**parent, "metadata": {"name": "db", "uid": "earlier"}}
+        references = owned_by(earlier, controller=True)
+        left = scene.add("left", OTHER, plural="serviceaccounts", ownerReferences=references)
+        secret(scene, "left", DRAIN, owner=left, label="db")
+        scene.delete("db")
+        eventually(lambda: scene.held("db") is None)
+    assert not scene.held("gone", "secrets") and not scene.held("replaced", "secrets")
+    assert scene.held("left", "secrets") == [DRAIN]
+
+
 def test_a_child_orphaned_while_its_delete_travels_survives(scene, proxy):
     with release(scene, proxy.kubeconfig, *FORCE):
         pod(scene, "member", owner=held_parent(scene, "db"), body=POD)

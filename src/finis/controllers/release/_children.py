@@ -114,7 +114,11 @@ class ChildrenPass:
         return False
 
     async def _is_below(self, obj: finis.Object) -> bool:
-        """Whether the object's chain of controllers leads to the parent."""
+        """Whether the object's chain of controllers leads to the parent, or may have.
+
+        A namespace or the garbage collector can take one in between first. Then the label is all
+        that is left to go by, as for an object without a controller.
+        """
         chain: list[str] = []
         current, found = obj, False
         while (owner := current.controller) and owner.uid not in chain:
@@ -123,20 +127,26 @@ class ChildrenPass:
                 break
             chain.append(owner.uid)
             try:
-                current = await self.kube.get(
+                above = await self.kube.get(
                     finis.Kind(owner.api_version, owner.kind),
                     owner.name,
                     namespace=obj.namespace,
                     metadata_only=True,
                 )
-            except (finis.NotFound, finis.NotServed, finis.InputError):
+            except finis.NotFound:
+                found = owner not in parents_of(self.release, current)
+                break
+            except (finis.NotServed, finis.InputError):
                 break
             except finis.Forbidden as error:
                 said = f"{obj} is left alone, since its controller may be a stranger: {error}"
                 _log.warning("%s: %s", self.parent, said)
                 await self.kube.event(self.parent, "ChildSkipped", said, warning=True)
                 break
-            if current.uid != owner.uid or (found := owns(self.parent, current)):
+            if above.uid != owner.uid:
+                found = owner not in parents_of(self.release, current)
+                break
+            if found := owns(self.parent, current := above):
                 break
         self._descends |= dict.fromkeys(chain, found)
         return found
