@@ -107,6 +107,10 @@ def test_the_publisher_tells_senders_whether_to_try_again(google, env):
         # Knative would retry after any other body, and deliver an event that came back.
         status, reply = send(Prefer="wait=5, reply")
         assert (status, bool(reply), len(pull())) == (202, False, 1)
+        assert send(Authorization="Bearer token-" + "x" * 9000)[0] == 400
+        assert send(b"not zipped", **{"Content-Encoding": "gzip"})[0] == 400
+        assert server.terminate() == 0
+        assert "LineTooLong" in server.output
         assert "Traceback" not in server.output and "token-" not in server.output
 
 

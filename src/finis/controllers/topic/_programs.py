@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 import finis
 from finis.controllers.topic._cloudevents import MAX_MESSAGE_BYTES, BadEvent, to_message
@@ -63,7 +64,8 @@ async def publish(target: Target, host: str, port: int, listening: Callable[[int
         google = Google(session, target.endpoints)
         target.pubsub(google)  # With a key that cannot work, never become ready.
         app = publisher(target.topic, lambda: target.pubsub(google))
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=_DRAIN_SECONDS)
+        _log.addFilter(_without_request)
+        runner = web.AppRunner(app, access_log=None, logger=_log, shutdown_timeout=_DRAIN_SECONDS)
         await runner.setup()
         try:
             stop = asyncio.Event()
@@ -74,6 +76,15 @@ async def publish(target: Target, host: str, port: int, listening: Callable[[int
             server.close()
         finally:
             await runner.cleanup()
+
+
+def _without_request(record: logging.LogRecord) -> bool:
+    """aiohttp logs a sender's mistake with a traceback that quotes its headers, tokens and all."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError | web.RequestPayloadError):
+        _log.warning("a request cannot be read: %s", type(error).__name__)
+        return False
+    return True
 
 
 async def listen(runner: web.AppRunner, host: str, port: int) -> asyncio.Server:
