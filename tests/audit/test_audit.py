@@ -284,7 +284,7 @@ def test_owner_references_that_the_collector_ignores_or_misreads(scene):
         "restored": [
             "the ConfigMap of that name has another UID, as after a restore from a backup"
         ],
-        "wide": ["they are cluster-scoped, and a ConfigMap is not"],
+        "wide": ["a ConfigMap can own nothing that is cluster-scoped"],
     }
     assert [key for key in said if ignored in said[key]] == ["far", "mixed", "restored"]
 
@@ -328,6 +328,13 @@ def test_a_protection_that_has_come_apart(scene):
         assert [ref.name for ref in finding.objects] == ["kept", "owner"]
         scene.paste(finding.remedies[0].command)
         assert summary(audit(scene)) == []
+
+        volume, claim = scene.storage()
+        scene.patch(volume, {"spec": {"persistentVolumeReclaimPolicy": "Retain"}})
+        kube.protect(finis.Object.from_dict(volume), reason="needed")
+        scene.patch(volume, {"spec": {"persistentVolumeReclaimPolicy": "Delete"}})
+        assert [ref.name for ref in only_finding().objects] == [name(volume), name(claim)]
+        kube.unprotect(finis.Object.from_dict(volume))
 
         scene.plane.request("DELETE", policy)
         assert "finis-protect is not installed" in only_finding().detail

@@ -281,3 +281,27 @@ def test_the_volume_of_a_claim_that_would_go_next_is_kept_first(how):
     )
     first, *_ = commands(world.why(stuck))
     assert ("Retain" in first) == (how in ("owned", "mounted"))
+
+
+@pytest.mark.parametrize(
+    ("entry", "spec", "kept"),
+    [
+        ("far_data__PersistentVolumeClaim", {}, True),
+        ("far_db_example.com_Bucket", {}, True),
+        ("_far__Namespace", {"suspend": True}, True),
+        ("far_data__PersistentVolumeClaim", {"prune": False}, False),
+        ("far_other__PersistentVolumeClaim", {}, False),
+    ],
+)
+def test_the_volume_of_a_claim_that_a_deployer_would_prune_is_kept_first(entry, spec, kept):
+    world = World()
+    policy = {"persistentVolumeReclaimPolicy": "Delete"}
+    world.add(kinds.PersistentVolume, "disk", spec=policy, status={"phase": "Bound"})
+    database = world.add(Bucket, "db", namespace="far")
+    above = {"apiVersion": Bucket.api_version, "kind": "Bucket", "name": "db", "uid": database.uid}
+    claim = {"meta": {"ownerReferences": [above]}, "spec": {"volumeName": "disk"}}
+    world.add(kinds.PersistentVolumeClaim, "data", namespace="far", **claim)
+    kind = Kind("kustomize.toolkit.fluxcd.io/v1", "Kustomization")
+    status = {"inventory": {"entries": [{"id": entry}]}}
+    deployer = held(world, kind, "app", "finalizers.fluxcd.io", spec=spec, status=status)
+    assert ("Retain" in commands(world.why(deployer))[0]) == kept

@@ -98,6 +98,22 @@ def test_a_live_dependent_is_a_blocker_only_once_the_collector_is_overdue(world,
     assert causes(world.why(foreground(world, "top", deleted=deleted))) == expected
 
 
+@pytest.mark.parametrize(
+    ("kind", "references"),
+    [
+        (kinds.Secret, [{**owner("top"), "apiVersion": "v1beta1"}]),
+        (kinds.Secret, [owner("top"), {**owner("other"), "kind": "Uninstalled"}]),
+        (kinds.ClusterRole, [owner("top")]),
+    ],
+)
+def test_a_dependent_that_the_collector_ignores_blocks_at_once(world, kind, references):
+    child = world.add(kind, "child", meta={"ownerReferences": references})
+    (blocker,) = world.why(foreground(world, "top")).blockers
+    assert (blocker.object, blocker.cause) == (child.ref, "not-deleting")
+    assert "blockOwnerDeletion" in blocker.remedies[0].command
+    assert "the garbage collector ignores it" in str(world.why(child))
+
+
 def test_a_live_dependent_with_another_living_owner_never_is(world):
     world.add(kinds.ConfigMap, "other", meta={"uid": "other"})
     meta = {"ownerReferences": [owner("top"), owner("other")], "finalizers": [FINALIZER]}

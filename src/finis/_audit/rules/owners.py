@@ -8,6 +8,8 @@ from finis._audit.result import Finding
 from finis._audit.rules.census import Census
 from finis._audit.rules.scope import Scope
 from finis._base.objects import OwnerReference, Ref
+from finis._base.resource import Resource
+from finis._diagnosis.rules import ownership
 from finis._graph.inquiry import Get, Inquiry, each
 
 _IGNORED = "the garbage collector will never delete these with their owner"
@@ -51,21 +53,10 @@ def _named(owner: OwnerReference) -> str:
 def _fault(
     inquiry: Inquiry, census: Census, namespace: str | None, owner: OwnerReference
 ) -> _Fault | None:
-    group = owner.api_version.rpartition("/")[0]
-    # The collector's mapper also knows each kind in lower case.
-    kind = inquiry.once(_spellings).get((group, owner.kind), owner.kind)
-    versions = inquiry.evidence.served.get((group, kind), ())
-    resource = next((r for r in versions if r.kind.api_version == owner.api_version), None)
-    if resource is None:
-        if any(entry.resource.split("/")[0] == group for entry in inquiry.evidence.broken):
-            return None
-        advice = "Correct the reference, or delete the objects if their owner is gone for good."
-        if versions:
-            advice = f"Change the reference's apiVersion to {versions[0].kind.api_version}."
-        return _Fault(_IGNORED, f"{owner.kind} ({owner.api_version}) is not served", advice)
-    advice = "Remove the reference, and have a finalizer on the owner delete them instead."
-    if resource.namespaced and namespace is None:
-        return _Fault(_IGNORED, f"they are cluster-scoped, and a {kind} is not", advice)
+    resource = ownership.resolve(inquiry, namespace, owner)
+    if not isinstance(resource, Resource):
+        return _Fault(_IGNORED, *resource) if resource else None
+    kind = resource.kind.kind
     place = namespace if resource.namespaced else None
     actual = census.by_uid.get(owner.uid)
     if actual is None:
@@ -83,9 +74,5 @@ def _fault(
         why = f"the UID in the reference to a {kind} is that of another object"
         return _Fault(_MISREAD, why, "Make the reference's kind, name and UID those of one object.")
     if actual.namespace != place:
-        return _Fault(_MISREAD, f"the {kind} is in another namespace", advice)
+        return _Fault(_MISREAD, f"the {kind} is in another namespace", ownership.USE_A_FINALIZER)
     return None
-
-
-def _spellings(inquiry: Inquiry) -> dict[tuple[str, str], str]:
-    return {(group, kind.lower()): kind for group, kind in inquiry.evidence.served}

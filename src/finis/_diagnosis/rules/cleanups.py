@@ -12,7 +12,7 @@ from finis._diagnosis.rules import remedies
 from finis._diagnosis.rules.step import Step
 from finis._graph.fields import is_a
 from finis._graph.inquiry import Inquiry, Listing, Question, Scan, Terminating, each
-from finis._graph.inventory import Tag, inventory, tags
+from finis._graph.inventory import Inventory, Tag, inventory, tags
 from finis._graph.owners import by_owner, get_owner
 
 _METACONTROLLER = "metacontroller.k8s.io"
@@ -56,10 +56,7 @@ def unfinished(
     if deployed and (deployed.remote or not deployed.prunes):
         deployed = None
     items, marks = (deployed.items, deployed.tags) if deployed else ((), ())
-    # Every custom object has the tags of its group, so only others show that it deploys afar.
-    afar = any(item.namespace != obj.namespace for item in items) or any(
-        tag.namespace != (obj.namespace or "") for tag in marks
-    )
+    afar = deployed and deploys_afar(obj, deployed)
     places = dict.fromkeys((obj.namespace, None) if afar else (obj.namespace,))
     found: list[Object | None] = []
     for index in each(lambda place: inquiry.once(_terminating, place, among), places):
@@ -68,6 +65,13 @@ def unfinished(
         found += (index.named.get((i.group, i.kind, i.namespace, i.name)) for i in items)
         found += (other for tag in marks for other in index.tagged.get(tag, ()))
     return list({other.uid: other for other in found if other and other.uid != obj.uid}.values())
+
+
+def deploys_afar(obj: Object, deployed: Inventory) -> bool:
+    # Every custom object has the tags of its group, so only others show that it deploys afar.
+    return any(item.namespace != obj.namespace for item in deployed.items) or any(
+        tag.namespace != (obj.namespace or "") for tag in deployed.tags
+    )
 
 
 def owner_of_once(inquiry: Inquiry, child: Object) -> Object | None:

@@ -11,7 +11,7 @@ from finis._base.kind import Kind
 from finis._base.objects import Object, Ref
 from finis._base.text import duration, some_of
 from finis._diagnosis.result import Blocker
-from finis._diagnosis.rules import admission, conversion, remedies, volumes
+from finis._diagnosis.rules import admission, conversion, ownership, remedies, volumes
 from finis._diagnosis.rules.admission_config import matching
 from finis._diagnosis.rules.step import Step, combine
 from finis._graph.fields import condition, deleted_at, dig, entries, is_a, moment
@@ -103,10 +103,12 @@ def _dependent(inquiry: Inquiry, owner: Object, obj: Object) -> Step:
     # The collector leaves alone what is already deleting, even if it has another owner.
     if obj.deleting:
         return Step(links=(obj,))
-    if owner.namespace and not obj.namespace:
-        detail = f"it is cluster-scoped, so the garbage collector never deletes it for {owner}"
-        unblock = remedies.unblock(inquiry.evidence, obj, owner.uid)
-        return Step((Blocker(obj.ref, "not-deleting", detail=detail, remedies=(unblock,)),))
+    if ignored := ownership.unfollowed(inquiry, obj):
+        unblock = (remedies.unblock(inquiry.evidence, obj, owner.uid),)
+        why, advice = ignored
+        return Step(
+            (Blocker(obj.ref, "not-deleting", detail=why, remedies=unblock, advice=advice),)
+        )
     preferred = inquiry.evidence.versions(obj.kind)[0].kind
     unread = conversion.failing(
         inquiry, Get(obj.kind, obj.namespace, obj.name), preferred.api_version

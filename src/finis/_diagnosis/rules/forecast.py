@@ -6,7 +6,7 @@ from finis import kinds
 from finis._base import builtin
 from finis._base.objects import Object
 from finis._diagnosis.result import Blocker
-from finis._diagnosis.rules import admission, contents, owner, remedies, volumes, waits
+from finis._diagnosis.rules import admission, contents, owner, ownership, remedies, volumes, waits
 from finis._diagnosis.rules.step import Step, combine
 from finis._graph.fields import condition, dig, is_a
 from finis._graph.inquiry import Get, Inquiry, Scan, each
@@ -21,6 +21,8 @@ def forecast(inquiry: Inquiry, obj: Object) -> Step:
     notes = [f"A delete would wait for {text}." for text in awaited]
     if not notes and not inquiry.unseen:
         notes = ["A delete would wait for nothing."]
+    if ignored := ownership.unfollowed(inquiry, obj):
+        notes.append(f"It will not go with an owner, since {ignored.why}.")
     if obj.namespace:
         namespace = inquiry.peek(Get(kinds.Namespace, None, obj.namespace)).one
         if namespace and namespace.deleting:
