@@ -1,5 +1,6 @@
 """`finis uninstall`, with the real helm."""
 
+import json
 import os
 import re
 import shlex
@@ -12,10 +13,11 @@ import finis.sync
 from finis._uninstall.helm import Helm
 from finis._uninstall.relay import Relay
 from finis.kinds import Deployment
-from tests.support import ROOT, eventually, install_crd
+from tests.diagnosis.scene import ADMISSION, NOWHERE, OPEN
+from tests.support import ROOT, eventually, get, install_crd, unique
 from tests.support.cluster import aggregated_discovery
 from tests.support.helm import helm_binary
-from tests.uninstall.chart import POD, Release, body, names, workload
+from tests.uninstall.chart import POD, RBAC, Release, body, names, workload
 
 KEEP = {"annotations": {"helm.sh/resource-policy": "keep"}}
 STORAGE = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
@@ -187,6 +189,73 @@ def test_nothing_goes_ahead_of_a_pre_delete_hook(shop):
     assert (set(intact), sorted(shop.cleaned)) == ({True}, ["own", "theirs"])
     assert "Pod/backup" in names(report["left"])
     assert not any(map(shop.now, shop.operator))
+
+
+def test_what_an_install_hook_made_is_cleaned_up_and_what_an_upgrade_left_is_listed(shop):
+    hooked = shop.crate("hooked")
+    hooked["metadata"]["annotations"] = {"helm.sh/hook": "post-install"}
+    old = body("v1", "ConfigMap", "old"), body(f"{RBAC}/v1", "ClusterRole", shop.namespace)
+    shop.install(hooked, *old)
+    invalid = body("v1", "Service", "invalid", spec={"ports": [{"port": 0}]})
+    documents = map(json.dumps, [*shop.operator, hooked, invalid])
+    (shop.folder / "templates/all.yaml").write_text("\n---\n".join(documents))
+    with pytest.raises(AssertionError, match="UPGRADE FAILED"):
+        shop.helm("upgrade", "shop", shop.folder)
+    with shop.running(shop.clean_up):
+        report = shop.uninstall("--objects=delete", *JSON)
+    assert shop.cleaned == ["hooked"]
+    assert {"ConfigMap/old", f"ClusterRole/{shop.namespace}"} < set(names(report["left"]))
+
+
+@pytest.mark.alone
+def test_its_own_webhook_goes_ahead_of_its_server_and_another_s_refusal_is_told(shop):
+    def guard(name, resource, client):
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": [resource]}
+        hook = {
+            "name": f"{name}.uninstall.test",
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "clientConfig": client,
+            "rules": [{**rule, "operations": ["DELETE"]}],
+            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": shop.namespace}},
+        }
+        return body(ADMISSION, "ValidatingWebhookConfiguration", unique(name), webhooks=[hook])
+
+    shop.add(guard("theirs", "serviceaccounts", {"url": NOWHERE}))
+    own = guard("own", "configmaps", {"service": {"namespace": shop.namespace, "name": "hook"}})
+    server = body("v1", "Service", "hook", spec={"ports": [{"port": 443}]})
+    shop.install(own, server, settings := body("v1", "ConfigMap", "settings"))
+    shop.uninstall("--yes", code=1)
+    assert (
+        'serviceaccounts/manager: Internal error occurred: failed calling webhook "th' in shop.said
+    )
+    assert not shop.now(settings)
+
+
+@pytest.mark.alone
+def test_objects_are_listed_as_left_though_their_converter_has_gone(shop, monkeypatch):
+    versions = [
+        {"name": n, "served": True, "storage": n == "v1", "schema": OPEN} for n in ("v1", "v2")
+    ]
+    shop.plane.request("PATCH", shop.path(shop.crd), {"spec": {"versions": versions}})
+    shop.install()
+    theirs, uninstall = shop.add(shop.crate("theirs")), Helm.uninstall
+
+    def is_unconverted():
+        try:
+            get(shop.plane, shop.path(theirs).replace("/v1/", "/v2/"))
+        except finis.ApiError as error:
+            return "conversion webhook" in error.message
+
+    async def and_the_converter(self, timeout):
+        await uninstall(self, timeout)
+        webhook = {"conversionReviewVersions": ["v1"], "clientConfig": {"url": NOWHERE}}
+        conversion = {"strategy": "Webhook", "webhook": webhook}
+        shop.plane.request("PATCH", shop.path(shop.crd), {"spec": {"conversion": conversion}})
+        eventually(is_unconverted)
+
+    monkeypatch.setattr(Helm, "uninstall", and_the_converter)
+    assert "Crate/theirs" in names(shop.uninstall("--objects=keep", *JSON)["left"])
 
 
 def test_before_hooks_and_a_hook_that_never_ends(shop):

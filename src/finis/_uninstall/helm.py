@@ -28,6 +28,7 @@ from finis._uninstall.relay import Relay
 
 # helm has no command for the files of a chart's crds/ folder.
 _CRDS = '{{range .Release.Chart.CRDObjects}}{{printf "\\n---\\n%s" .File.Data}}{{end}}'
+_SHOWN = 5
 _TEN_YEARS = 10 * 365 * 86400
 
 
@@ -91,7 +92,10 @@ class Helm:
         except HelmFailed as error:
             # A release that deletes its own namespace takes its record away from under helm.
             if not _is_absent(error):
-                raise
+                refused = [
+                    f"cannot delete {what}: {why}" for what, why in self.relay.refusals.items()
+                ]
+                raise HelmFailed("\n".join([str(error), *refused[:_SHOWN]])) from None
 
     async def require_unchanged(self, release: Release) -> None:
         last = await self._last()

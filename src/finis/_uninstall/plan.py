@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
+from finis import kinds
 from finis._base.errors import Error
 from finis._base.objects import Object, Ref
 from finis._base.text import count, some_of
@@ -13,7 +14,7 @@ from finis._deletion.choose import Choice, choose
 from finis._deletion.plan import Plan, make_plan
 from finis._deletion.rules.cost import Impact
 from finis._deletion.rules.options import Options
-from finis._graph.graph import CONTAINERS, NAMESPACES
+from finis._graph.graph import CONTAINERS, NAMESPACES, SERVICES, Kinds
 from finis._graph.inventory import HELM_POLICY, keep_mark
 from finis._kube.api import Api
 from finis._kube.lookup import look_up, served
@@ -24,6 +25,7 @@ from finis._uninstall.rules.release import preceding, reason_to_keep
 Objects: TypeAlias = Literal["delete", "release", "keep"]
 
 _OPTIONS = Options(explain=True)
+_WEBHOOKS = Kinds(kinds.MutatingWebhookConfiguration, kinds.ValidatingWebhookConfiguration)
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,19 @@ class UninstallPlan:
     stranded: Held
     foreign: Sequence[Object]
     controllers: Sequence[Object]
+
+    @property
+    def webhooks(self) -> list[Object]:
+        """The release's configurations of webhooks whose Service goes with it."""
+        graph, doomed = self.cost.reach.graph, self.cost.doomed
+        later = self.cost.reach.named - {obj.uid for obj in self.ahead}
+        return [
+            obj
+            for obj in self.own
+            if obj in _WEBHOOKS
+            and obj.uid in later
+            and any(other in SERVICES and other.uid in doomed for other in graph.referred(obj))
+        ]
 
     @property
     def undecided(self) -> str | None:
@@ -78,8 +93,11 @@ async def plan_uninstall(api: Api, release: Release, objects: Objects | None) ->
     plain = [obj for obj in own if not reasons[obj.uid] and obj not in CONTAINERS]
     base = await make_plan(api, plain, _OPTIONS)
     stranded, holders = await _stranded(api, release, base)
+    # helm itself makes and deletes these while it uninstalls. It never deletes any other hook.
     hooks = {
-        (hook.kind.kind, hook.namespace or release.namespace, hook.name) for hook in release.hooks
+        (hook.kind.kind, hook.namespace or release.namespace, hook.name)
+        for hook in release.hooks
+        if "-delete" in hook.hook.lower()
     }
     outside = [obj for obj in holders if obj.uid not in reasons]
     foreign = [obj for obj in outside if (obj.kind.kind, obj.namespace, obj.name) not in hooks]

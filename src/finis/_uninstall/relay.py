@@ -7,10 +7,11 @@ finis was given, and no credential is written to a file or a command line for it
 
 from __future__ import annotations
 
+import json
 import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -31,10 +32,14 @@ class Address(NamedTuple):
 
 
 class Relay:
-    """`may_delete` is awaited before each DELETE. Where it says no, helm hears "not found"."""
+    """`may_delete` is awaited before each DELETE. Where it says no, helm hears "not found".
+
+    `refusals` has the server's reasons for the DELETEs that failed, which helm keeps to itself.
+    """
 
     def __init__(self, transport: Transport) -> None:
         self.may_delete: Callable[[Address], Awaitable[bool]] | None = None
+        self.refusals: dict[str, str] = {}
         self._transport = transport
         # Any user of this machine can connect to the port.
         self._prefix = f"/{secrets.token_hex(16)}"
@@ -57,6 +62,7 @@ class Relay:
             return _status(401, "Unauthorized", "this port is for the helm that finis has started")
         body = await request.content.read()
         named = _OBJECT.fullmatch(path.partition("?")[0])
+        address = None
         if request.method == "DELETE" and named and self.may_delete:
             group, namespace, plural, name = named.groups()
             address = Address(f"{plural}.{group}" if group else plural, namespace, unquote(name))
@@ -71,6 +77,8 @@ class Relay:
                     response.headers[name] = reply.header(name)
                 await response.prepare(request)
                 while piece := await read():
+                    if address and reply.status >= 400 and reply.status != 404:
+                        self._note_refusal(address, piece)
                     await response.write(piece)
         except (Error, OSError) as error:
             if not response.prepared:
@@ -79,6 +87,10 @@ class Relay:
             if request.transport:
                 request.transport.abort()
         return response
+
+    def _note_refusal(self, address: Address, status: bytes) -> None:
+        with suppress(ValueError, KeyError, TypeError):
+            self.refusals[f"{address.type}/{address.name}"] = json.loads(status)["message"]
 
 
 def _status(code: int, reason: str, message: str) -> web.Response:

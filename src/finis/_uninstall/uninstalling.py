@@ -128,6 +128,9 @@ class Uninstall:
                 helm.result()
             if clean_up and not await self._delete(self.plan.ahead):
                 return False
+            # helm 3 deletes a webhook's Service first, and the webhook then refuses it the rest.
+            if (webhooks := self.plan.webhooks) and not await self._delete(webhooks):
+                return False
             go_on.set()
             await helm
             return True

@@ -66,7 +66,7 @@ async def uninstall(kube: Client, name: str, settings: Settings) -> int:
 
 def _show_steps(work: Uninstall, settings: Settings, write: Callable[..., None]) -> None:
     plan, release = work.plan, work.plan.release
-    helms = plan.cost.reach.named - {obj.uid for obj in (*plan.ahead, *plan.last)}
+    helms = plan.cost.reach.named - {obj.uid for obj in (*plan.ahead, *plan.webhooks, *plan.last)}
     rest = [obj for obj in plan.own if obj.uid in helms]
     hooks = [f"{hook.kind.kind} {hook.name}" for hook in release.pre_delete_hooks]
     steps: list[tuple[str, list[Any]]] = [
@@ -76,6 +76,7 @@ def _show_steps(work: Uninstall, settings: Settings, write: Callable[..., None])
     if settings.before_hooks:
         steps.reverse()
     steps += [
+        ("finis deletes these ahead of their servers", plan.webhooks),
         ("finis waits for these" if release.uninstalled else "helm deletes these", rest),
         ("finis takes finalizers off", list(plan.stranded) if plan.objects == "release" else []),
         ("finis deletes these, and what is in them", list(plan.last)),
