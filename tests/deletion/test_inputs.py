@@ -139,6 +139,12 @@ def test_a_selector_goes_by_the_labels_in_the_manifests():
         assert [n.name for n in files.named_in([("m", labelled.encode())], selector)] == expected
 
 
+@pytest.mark.parametrize(("value", "selector"), [("true", "k!=true"), ("1", "k!=1"), ("", "!k")])
+def test_a_label_without_quotes_still_spares_its_object(value, selector):
+    labelled = YAML.replace("  name: a", f"  name: a\n  labels:\n    k: {value}")
+    assert [n.name for n in files.named_in([("m", labelled.encode())], selector)] == ["b"]
+
+
 def test_a_mark_to_keep_is_read(tmp_path):
     marked = YAML.replace("  name: a", "  name: a\n  annotations: {helm.sh/resource-policy: keep}")
     assert [named.mark for named in read(tmp_path, marked)] == [
@@ -156,6 +162,7 @@ def test_patterns_commas_and_urls(tmp_path):
 
     assert names(f"{tmp_path}/*.yaml") == names(f"{tmp_path}/a.yaml,{tmp_path}/b.yaml") == "ab"
     assert names(f"{tmp_path}/c,[d].yml") == "b"
+    assert names(f"{tmp_path}/[^a].yaml") == "b"
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -167,6 +174,13 @@ def test_patterns_commas_and_urls(tmp_path):
             assert str(error.value) == f"cannot download http://{host}/nope: HTTP 404"
         finally:
             server.shutdown()
+
+
+def test_the_login_in_a_kustomizations_url_is_not_shown(tmp_path, monkeypatch):
+    (tmp_path / "kubectl").symlink_to("/bin/false")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InputError, match=r"kustomization https://127\.0\.0\.1/shop;"):
+        read_manifests([], kustomization="https://me:hunter2@127.0.0.1/shop?ref=main")
 
 
 def test_an_empty_list_names_nothing(tmp_path):

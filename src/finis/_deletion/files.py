@@ -122,8 +122,14 @@ def _objects(
 
 
 def _texts(fields: Any) -> dict[str, str]:
-    pairs = fields.items() if isinstance(fields, Fields) else ()
-    return {key: value for key, value in pairs if isinstance(value, str)}
+    """Even `true`, `1` and nothing, without quotes: a selector may spare the object by them."""
+    texts = {}
+    for key, value in fields.items() if isinstance(fields, Fields) else ():
+        if isinstance(value, NoText):
+            texts[key] = value.text
+        elif isinstance(value, str | None):
+            texts[key] = value or ""
+    return texts
 
 
 def _text(fields: dict[str, Any], field: str, line: int, default: str | None = None) -> str:

@@ -43,14 +43,15 @@ def kustomized(folder: str) -> tuple[str, bytes]:
     tool = next((words for words in tools if shutil.which(words[0])), None)
     if tool is None:
         raise InputError("-k needs kubectl or kustomize, and neither is on PATH")
-    label = f"the output of `{' '.join(tool)} {folder}`"
+    shown = _without_login(folder)
+    label = f"the output of `{' '.join(tool)} {shown}`"
     with subprocess.Popen(
         [*tool, "--", folder], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
     ) as process:
         assert process.stdout
         data = read_text(process.stdout, label)
     if process.returncode:
-        raise InputError(f"{tool[0]} cannot build the kustomization {folder}; see its own messages")
+        raise InputError(f"{tool[0]} cannot build the kustomization {shown}; see its own messages")
     return label, data
 
 
@@ -60,7 +61,9 @@ def _split(source: str) -> list[str]:
 
 
 def _on_disk(source: str, recursive: bool) -> Iterator[tuple[str, bytes]]:
-    matches = [] if os.path.lexists(source) else sorted(glob.glob(source))  # noqa: PTH207
+    # To kubectl and to shells `[^a]` is all but a. To Python it is a, or a caret.
+    pattern = source.replace("[^", "[!")
+    matches = [] if os.path.lexists(source) else sorted(glob.glob(pattern))  # noqa: PTH207
     try:
         for match in map(Path, matches or [source]):
             for path in _files(match, recursive) if match.is_dir() else [match]:
@@ -88,6 +91,11 @@ def _files(folder: Path, recursive: bool) -> list[Path]:
     return sorted(found)
 
 
+def _without_login(source: str) -> str:
+    # Passwords and tokens hide in a URL's user and query parts.
+    return re.sub(r"(?<=://)[^/]*@|[?#].*", "", source) if "://" in source else source
+
+
 def _download(url: str) -> tuple[str, bytes]:
     import base64
     import http.client
@@ -96,8 +104,7 @@ def _download(url: str) -> tuple[str, bytes]:
 
     from yarl import URL
 
-    # Passwords and tokens hide in the user and query parts.
-    label = re.sub(r"(?<=://)[^/]*@|[?#].*", "", url)
+    label = _without_login(url)
     try:
         parts = URL(url)
         request = urllib.request.Request(str(parts.with_user(None)))
