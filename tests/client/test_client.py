@@ -67,6 +67,31 @@ async def test_names_stay_text_in_urls(kube):
             await kube.delete(kind, bad)
 
 
+async def test_no_name_is_not_the_whole_kind(kube):
+    with pytest.raises(finis.InputError):
+        await kube.get(ConfigMap, None)
+
+
+async def test_apply_stores_text_as_it_is(kube, stored):
+    data = {"k": "é😀 \x85 \u2028 \u2029 \\\x85 \x7f\x80\x9f\ufffe\uffff"}
+    await kube.apply(config_map("a") | {"data": data})
+    assert stored("a")["data"] == data
+
+
+async def test_an_objects_labels_can_be_written_to_another(kube, stored):
+    first = await kube.create(config_map("a", labels={"app": "shop"}))
+    await kube.create(config_map("b", labels=first.labels))
+    assert stored("b")["metadata"]["labels"] == {"app": "shop"}
+
+
+async def test_text_that_is_not_unicode_is_refused_unquoted(kube):
+    secret = config_map("a") | {"kind": "Secret", "stringData": {"k": "hunter2\udce9"}}
+    with pytest.raises(finis.InputError, match="it is not JSON") as caught:
+        await kube.create(secret)
+    assert "hunter2" not in repr(caught.value)
+    assert "udce9" not in repr(caught.value)
+
+
 async def test_apply_owns_its_fields(kube):
     await kube.apply(config_map("a") | {"data": {"k": "1", "gone": "1"}})
     assert (await kube.apply(config_map("a") | {"data": {"k": "1"}}))["data"] == {"k": "1"}

@@ -32,6 +32,7 @@ def test_the_twin_has_the_same_methods_and_signatures():
 def test_calls_and_a_watch_from_several_threads(proxy, namespace):
     with finis.sync.connect(proxy.kubeconfig) as kube, ThreadPoolExecutor(4) as threads:
         assert kube.namespace == namespace
+        assert kube.server.startswith("http")
         made = list(threads.map(kube.create, [config_map(name) for name in "abcd"]))
         assert kube.patch(made[0], {"data": {"k": "v"}})["data"] == {"k": "v"}
         with pytest.raises(finis.NotFound):

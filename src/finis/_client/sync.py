@@ -114,6 +114,8 @@ class SyncClient:
     def __init__(self, client: Client, event_loop: asyncio.AbstractEventLoop) -> None:
         self._client = client
         self._loop = event_loop
+        #: The API server's address.
+        self.server = client.server
 
     @property
     def namespace(self) -> str:

@@ -29,6 +29,7 @@ from finis._kube.transport import JSON, Transport
 from finis._kube.writes import (
     Observer,
     deleted_as,
+    encode,
     expected_version,
     may_have_landed,
     preconditions,
@@ -86,7 +87,7 @@ class Api:
         body = await self._send(
             "GET",
             resource,
-            url_path(resource, namespace, name),
+            url_path(resource, namespace, name or ""),  # None would read the whole list.
             what=f"get {_named(resource, namespace, name)}",
             accept=METADATA if metadata_only else self._accept(resource),
             repeatable=True,
@@ -328,10 +329,7 @@ class Api:
         force: bool = False,
     ) -> Object:
         what = f"{verb} {_named(resource, namespace, name or '(unnamed)')}"
-        try:
-            encoded = msgspec.json.encode(content)
-        except TypeError as error:
-            raise InputError(f"cannot {what}: it is not JSON: {error}") from None
+        encoded = encode(content, what, as_yaml=verb == "apply")
         params = {"fieldManager": self.field_manager}
         if force:
             params["force"] = "true"

@@ -1,19 +1,24 @@
-"""What a write's content and outcome tell a cache."""
+"""A write's content as it is sent, and what it and the outcome tell a cache."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import msgspec
 
 from finis._base.builtin import FOREGROUND, ORPHAN
-from finis._base.errors import ApiError, Conflict, NotFound
+from finis._base.errors import ApiError, Conflict, InputError, NotFound
 from finis._base.objects import Object, is_removed
 from finis._base.resource import Resource
 from finis._kube.status import failure
 
 Patch = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+# What JSON may hold unescaped, and YAML refuses or folds as a line break.
+_NOT_YAML = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]|\xef\xbf[\xbe\xbf]")
 
 
 class Observer(Protocol):
@@ -33,6 +38,23 @@ class Observer(Protocol):
 
     def unsure(self, resource: Resource, namespace: str | None, name: str) -> None:
         """A write conflicted or its reply was lost, so what is cached of this may be stale."""
+
+
+def encode(content: Patch, what: str, *, as_yaml: bool) -> bytes:
+    """The JSON to send. The server reads that of an apply `as_yaml`."""
+    try:
+        body = msgspec.json.encode(content, enc_hook=_plain)
+    except TypeError as error:
+        raise InputError(f"cannot {what}: it is not JSON: {error}") from None
+    except UnicodeEncodeError:  # It carries the text, which may be a Secret's.
+        raise InputError(f"cannot {what}: it is not JSON: some text is not Unicode") from None
+    return _NOT_YAML.sub(lambda odd: b"\\u%04x" % ord(odd[0].decode()), body) if as_yaml else body
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, MappingProxyType):  # An object's labels or annotations.
+        return dict(value)
+    raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
 
 
 def expected_version(content: Patch) -> str | None:
