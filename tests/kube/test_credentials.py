@@ -196,6 +196,9 @@ async def test_an_expired_id_token_is_refreshed_once_and_saved(control_plane, co
             "idp-issuer-url": issuer.url,
             "idp-certificate-authority-data": b64(issuer.ca),
         }
+        # Text to PyYAML, and to kubectl numbers and booleans unless they stay in quotes.
+        lookalikes = ["012345678901", "1234e56", "0o17", "0X1F", "-.5", "y", "N"]
+        settings |= {f"x{number}": text for number, text in enumerate(lookalikes)}
         user = {"auth-provider": {"name": "oidc", "config": settings}}
         kubeconfig = configure(user)
         assert await asyncio.gather(whoami(kubeconfig), whoami(kubeconfig)) == [ACCOUNT] * 2
@@ -205,6 +208,12 @@ async def test_an_expired_id_token_is_refreshed_once_and_saved(control_plane, co
         with pytest.raises(finis.ConfigError, match="HTTP 400; log in again"):
             await whoami(configure(user))
     assert not list(kubeconfig.parent.glob("*.lock"))
+
+
+async def test_a_plugin_may_print_a_byte_order_mark(control_plane, configure, helper):
+    helper.gives(token=control_plane.token)
+    helper.script(r'printf "\357\273\277"; cat "$AT/$1"')
+    assert await both(control_plane, configure(helper.user())) == "admin"
 
 
 async def test_a_401_runs_the_plugin_again_once_for_all(control_plane, configure, helper):

@@ -10,6 +10,7 @@ import base64
 import http.client
 import json
 import math
+import re
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,13 @@ from finis._kube.kubeconfig import read_documents
 # An id-token is renewed this long before its end, so that it does not expire in flight.
 MARGIN = 10.0
 _PATIENCE = 30.0
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the text that only kubectl takes for a number or a boolean: `089`, `1e3`, `y`."""
+
+
+_Dumper.add_implicit_resolver("!quoted", re.compile("[-+.0-9]|[yYnN]$"), list("-+.0123456789yYnN"))
 
 
 def expiry(token: str) -> float:
@@ -53,7 +61,7 @@ def refresh(path: Path, user: str) -> str:
             if expiry(settings.get("id-token", "")) - MARGIN < time.time():
                 settings.update(_trade(settings))
                 # In place, as kubectl does: the file may be a link, a mount, or another user's.
-                file.write(yaml.safe_dump(document, sort_keys=False, encoding="utf-8"))
+                file.write(yaml.dump(document, Dumper=_Dumper, sort_keys=False, encoding="utf-8"))
                 file.truncate()
             return settings["id-token"]
     except OSError as error:

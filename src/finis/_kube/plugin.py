@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from finis._base.errors import ConfigError
+from finis._base.yaml import as_utf8
 from finis._kube import tls
 from finis._kube.kubeconfig import Cluster, Exec
 from finis._kube.subprocesses import kill
@@ -74,7 +75,7 @@ async def run(plugin: Exec, cluster: Cluster) -> Issued:
     if process.returncode:
         raise failed(f"it ended with exit code {process.returncode}; see its own messages")
     try:
-        reply = msgspec.json.decode(output, type=_Reply)
+        reply = msgspec.json.decode(as_utf8(output), type=_Reply)
     except ValueError:
         raise failed("its output is not an ExecCredential in JSON") from None
     if reply.api_version != plugin.api_version:
