@@ -84,6 +84,14 @@ def test_a_journal_cut_anywhere_gives_its_whole_lines(journal):
         assert bool(torn) == (size > 0 and b"\n" not in whole[size - 1 : size + 1])
 
 
+def test_an_entry_joined_to_a_cut_line_is_not_lost(journal):
+    first = WHOLE.splitlines()[0]
+    journal.write_bytes(first)
+    removed, _ = read(journal)
+    journal.write_bytes(first[: first.index(b'"object"')] + first)
+    assert read(journal) == (removed, [1])
+
+
 def test_a_journal_as_an_editor_saves_it(journal):
     journal.write_bytes(WHOLE)
     clean = read(journal)

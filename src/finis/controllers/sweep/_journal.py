@@ -156,12 +156,16 @@ def read(path: Location) -> tuple[dict[finis.Ref, Taken], list[int]]:
                 # A power cut can leave zeros where the end of a file should be.
                 if not (line := line.strip(" \t\r\n\0")):
                     continue
-                if entry := _parse(line, f"{path}, line {number}"):
+                where = f"{path}, line {number}"
+                if not (entry := _parse(line, where)):
+                    torn.append(number)
+                    # `cat` joins the next journal's first entry to a line that was cut short.
+                    if (joined := line.rfind(_START)) > 0:
+                        entry = _parse(line[joined:], where)
+                if entry:
                     ref = finis.Ref(*msgspec.structs.astuple(entry.object))
                     names = removed.setdefault(ref, Taken([], entry.cluster)).finalizers
                     names += [name for name in entry.finalizers if name not in names]
-                else:
-                    torn.append(number)
     except OSError as error:
         raise finis.InputError(f"cannot read the journal {path}: {error.strerror}") from None
     return removed, torn
