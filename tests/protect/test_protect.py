@@ -231,6 +231,17 @@ async def test_a_volume_covers_the_claim_that_would_have_it_reclaimed(kube, scen
     assert scene.refusal(claims[1]) is None and scene.refusal(retained)
 
 
+async def test_a_namespaces_list_warns_of_a_volume_that_has_come_within_its_reach(kube, scene):
+    volume = scene.volume("data", "Retain")
+    scene.claim("data", volume)
+    await protect(kube, volume)
+    scene.patch(volume, {"spec": {"persistentVolumeReclaimPolicy": "Delete"}})
+    listed = scene.finis("protect", "--list", "-n", scene.namespace, "-o", "json")
+    (warning,) = json.loads(listed.stdout)["warnings"]
+    assert warning.startswith(f"{volume} is protected, but")
+    await kube.unprotect(volume)
+
+
 async def test_a_volume_covers_the_claim_that_it_is_reserved_for(kube, scene):
     volume = scene.volume("imported")
     await protect(kube, volume)

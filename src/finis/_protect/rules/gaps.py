@@ -31,7 +31,7 @@ class Gap(NamedTuple):
 
 
 def gaps(inquiry: Inquiry, namespace: str | None) -> list[Gap]:
-    """Those of the policy itself, and of the protections in `namespace`, or with None of all."""
+    """Those of the policy itself, and those that concern `namespace`, or with None all."""
     question = Get(POLICY, None, names.PROTECT_POLICY)
     inquiry.need(question, Listing(BINDING))
     if inquiry.ask(Listing(BINDING)).unseen:
@@ -42,7 +42,12 @@ def gaps(inquiry: Inquiry, namespace: str | None) -> list[Gap]:
     found = [] if answer.unseen else _of_the_policy(answer.one, stored, entries)
     if answer.one and not inquiry.unseen:
         found += _lost_bindings(answer.one, stored)
-    return found + [gap for gap in each(lambda e: inquiry.once(_of, e), entries) if gap]
+    found += filter(None, each(lambda e: inquiry.once(_of, e), entries))
+    # One elsewhere may have come within its reach, as a volume does by a claim. What cannot be
+    # read of those is nothing that this namespace lacks.
+    aside, own = Inquiry(inquiry.evidence), set(entries)
+    others = each(lambda e: aside.once(_of, e), [e for e in within(stored, None) if e not in own])
+    return found + [gap for gap in others if gap and namespace in map(_home, gap.objects)]
 
 
 def within(stored: Protections, namespace: str | None) -> list[Protection]:
@@ -50,6 +55,10 @@ def within(stored: Protections, namespace: str | None) -> list[Protection]:
     if namespace is None:
         return [entry for _, entry in sorted(stored.by_key.items())]
     return stored.against(Ref("v1", "Namespace", None, namespace))
+
+
+def _home(ref: Ref) -> str | None:
+    return ref.name if (ref.api_version, ref.kind) == ("v1", "Namespace") else ref.namespace
 
 
 def _of_the_policy(
