@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 
 import pytest
 
@@ -13,6 +14,7 @@ from finis.kinds import ConfigMap, Namespace, PersistentVolumeClaim
 from tests.deletion.scene import (
     GROUP,
     HOLD,
+    POD,
     Scene,
     config_map,
     deployment,
@@ -55,6 +57,23 @@ def bound_claim(scene, **metadata):
     volume = scene.add(manifest("v1", "PersistentVolume", name, spec=spec, metadata=metadata))
     spec = {**size, "volumeName": name, "resources": {"requests": {"storage": "1Gi"}}}
     return scene.add(manifest("v1", "PersistentVolumeClaim", "data", spec=spec)), volume
+
+
+def is_released(scene, held):
+    """The server goes on calling a webhook for a moment after its configuration has gone."""
+    with suppress(finis.ApiError):
+        scene.release(held)
+    return scene.now(held) is None
+
+
+def allow(scene, account, *rules):
+    version, name = "rbac.authorization.k8s.io/v1", unique(account)
+    subject = {"kind": "ServiceAccount", "name": account, "namespace": scene.namespace}
+    binding = {"roleRef": {"kind": "ClusterRole", "name": name}, "subjects": [subject]}
+    return [
+        scene.add(manifest(version, "ClusterRole", name, rules=list(rules))),
+        scene.add(manifest(version, "ClusterRoleBinding", name, **binding)),
+    ]
 
 
 async def test_the_cost_of_a_namespace_is_shown_asked_about_and_can_be_refused(scene, kube):
@@ -187,6 +206,56 @@ def test_a_dead_webhook_goes_first_if_it_is_named_too(scene, named):
     assert [scene.is_intact(obj) for obj in (*guarded, hook)] == [not named] * 3
     if not named:
         scene.remove(hook)
+
+
+def test_a_dead_webhook_does_not_wait_for_the_cleanup_that_it_fails(scene, tmp_path):
+    labels = {GROUP: scene.namespace}
+    service = manifest("v1", "Service", "hook", spec={"ports": [{"port": 443}]})
+    service["spec"]["selector"] = {"app": "gadgets"}
+    held = scene.add(gadget("held", held=True, metadata={"labels": labels}))
+    webhook = {
+        "name": f"dead.{GROUP}",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "objectSelector": {"matchLabels": labels},
+        "clientConfig": {"service": {"namespace": scene.namespace, "name": "hook"}},
+        "rules": [
+            {"apiGroups": [GROUP], "apiVersions": ["v1"], "operations": ["UPDATE"]}
+            | {"resources": ["gadgets"]}
+        ],
+    }
+    kind = ("admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration")
+    hook = scene.add(manifest(*kind, scene.namespace, webhooks=[webhook]))
+    operator = scene.add(deployment("gadgets", account="gadgets"))
+    rights = allow(scene, "gadgets", rule("update", "gadgets gadgets/status", GROUP))
+    file = tmp_path / "all.json"
+    file.write_text(stream(held, operator, scene.add(service), hook, *rights))
+    assert names(scene.report("-f", file, "--dry-run")["waves"][0]) == ["held"]
+
+    with start_finis("delete", "-f", file, kubeconfig=scene.plane.kubeconfig) as command:
+        eventually(lambda: scene.now(hook) is None)
+        assert scene.is_intact(operator)
+        eventually(lambda: is_released(scene, held))
+        assert command.wait() == 0
+
+
+@pytest.mark.parametrize("verbs", ["list delete", "list"])
+def test_a_provisioner_outlives_a_volume_that_has_no_finalizer_of_its(scene, verbs):
+    claim, _ = bound_claim(scene, annotations={"pv.kubernetes.io/provisioned-by": GROUP})
+    allow(scene, "disks", rule(verbs, "persistentvolumes"))
+    provisioner, user = scene.add(deployment("disks", account="disks")), deployment("user")
+    mount = {"name": "data", "persistentVolumeClaim": {"claimName": "data"}}
+    user["spec"]["template"]["spec"] = {**POD, "volumes": [mount]}
+    scene.add(user)
+
+    def waves(*args, **options):
+        return [names(wave) for wave in scene.report(*args, "--dry-run", **options)["waves"]]
+
+    found = waves("-f", "-", input=stream(provisioner, claim)), waves(f"ns/{scene.namespace}")
+    if "delete" in verbs:
+        assert found == ([["data"], ["disks"]], [["user"], ["data"], [scene.namespace]])
+    else:
+        assert found == ([["data", "disks"]], [[scene.namespace]])
 
 
 def test_each_target_is_checked_at_its_turn_and_one_that_returns_is_named(scene):

@@ -17,7 +17,7 @@ from finis._deletion.protected import refuse_protected, rehearse
 from finis._deletion.result import DeletePlan
 from finis._deletion.rules import cost
 from finis._deletion.rules.cascade import cleanups
-from finis._deletion.rules.controllers import Controllers, controllers
+from finis._deletion.rules.controllers import Controllers, controllers, provisioners
 from finis._deletion.rules.options import Options
 from finis._deletion.rules.order import Order, order
 from finis._deletion.rules.precedence import Strength
@@ -27,6 +27,7 @@ from finis._deletion.webhooks import configurations_of
 from finis._graph.fields import dig, entries
 from finis._graph.graph import BINDINGS, CONTAINERS, CRDS
 from finis._graph.inquiry import Inquiry
+from finis._graph.rbac import Account
 from finis._kube.api import Api
 from finis._kube.concurrency import each
 from finis._kube.scan import scannable
@@ -98,6 +99,7 @@ async def make_plan(
         await refuse_protected(api, named, [reach.doomed[uid] for uid in reach.links])
         await survey.read_needs(reach)
         found = await _controllers(api, reach, await survey.held_elsewhere(reach), options)
+    found = found._replace(provisioners=await _provisioners(api, reach))
     steps = order(reach, found, options, await _own_rights(api, reach))
     owners = {list(reach.above(uid))[-1] for uid in steps.steps.keys() - reach.named}
     await each([obj for obj in named if obj.uid in owners and obj not in CONTAINERS], try_out)
@@ -128,6 +130,20 @@ async def _controllers(
 
     crds = [obj for obj in doomed if obj in CRDS]
     return await settle(api, lambda evidence: controllers(Inquiry(evidence), going, staying, crds))
+
+
+async def _provisioners(api: Api, reach: Reach) -> list[Object]:
+    accounts = {
+        uid: Account(obj.namespace or "", name)
+        for uid, obj in reach.doomed.items()
+        if (name := reach.graph.account(obj))
+    }
+    if not (accounts and reach.reclaimed()):
+        return []
+    from finis._diagnosis.fetch import settle
+
+    uids = await settle(api, lambda evidence: provisioners(Inquiry(evidence), accounts))
+    return [reach.doomed[uid] for uid in uids]
 
 
 async def _own_rights(api: Api, reach: Reach) -> set[str]:

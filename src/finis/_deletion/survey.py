@@ -21,7 +21,7 @@ from finis._deletion.rules.cost import Effect, Unread
 from finis._deletion.rules.reach import Reach
 from finis._graph import storage
 from finis._graph.fields import condition
-from finis._graph.graph import CRDS, HOOKS, NAMESPACES, SERVICES, WORKLOADS, Graph, slim
+from finis._graph.graph import CONTAINERS, CRDS, HOOKS, NAMESPACES, SERVICES, WORKLOADS, Graph, slim
 from finis._graph.inventory import HELM, INSTANCE, label_of
 from finis._graph.needs import HOOK_KINDS
 from finis._kube.api import Api
@@ -86,6 +86,8 @@ class Survey:
         held = [obj for obj in doomed if cleanups(obj)]
         named_kinds = {reach.doomed[uid].kind for uid in reach.named}
         mixed = len(named_kinds) > 1 or (len(reach.named) > 1 and bool(reach.links))
+        # A volume's provisioner may be among the contents, and then its claim's users go ahead.
+        mixed |= bool(reach.reclaimed()) and any(obj in CONTAINERS for obj in doomed)
         if mixed or (held and len(doomed) > 1):
             await self._reader.read(obj.ref for obj in doomed)
             sources = held

@@ -8,19 +8,20 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 
 from finis._base.builtin import ORPHAN
-from finis._base.errors import Error, Forbidden, NotServed, Refused, Unauthorized
+from finis._base.errors import Error, Forbidden, NotServed, Unauthorized
 from finis._base.objects import Object
 from finis._base.resource import Unseen
 from finis._deletion.dependents import Finder
 from finis._deletion.fallout import Fallout
+from finis._deletion.newcomers import require_no_newcomers
 from finis._deletion.outage import Pulse
 from finis._deletion.plan import Plan
 from finis._deletion.rules.cascade import cleanups, is_due, propagation
 from finis._deletion.rules.turns import Turns
 from finis._deletion.tracking import Tracked, Tracker, reread
-from finis._deletion.webhooks import configurations_of
+from finis._deletion.webhooks import configurations_of, hasten_the_dead
 from finis._graph import storage
-from finis._graph.graph import CONTAINERS, CRDS, NAMESPACES
+from finis._graph.graph import CONTAINERS, CRDS
 from finis._kube.api import Api
 from finis._kube.concurrency import each
 from finis._kube.finalizers import until_settled
@@ -126,6 +127,7 @@ class Teardown:
         async with self._stack:
             work = asyncio.create_task(self._run(timeout))
             lost = asyncio.create_task(self.pulse.until_lost())
+            hooks = asyncio.create_task(self._hasten_dead_webhooks())
             try:
                 await asyncio.wait([work, lost], return_when=asyncio.FIRST_COMPLETED)
                 if not work.done():
@@ -134,10 +136,15 @@ class Teardown:
                 work.result()
                 self.pulse.lost = None
             finally:
-                work.cancel()
-                lost.cancel()
-                await asyncio.wait([work, lost])
+                for task in (work, lost, hooks):
+                    task.cancel()
+                await asyncio.wait([work, lost, hooks])
         return not (self.timed_out or self.failed)
+
+    async def _hasten_dead_webhooks(self) -> None:
+        graph, awaited = self.plan.reach.graph, self._fallout.awaited
+        if self._send:
+            await hasten_the_dead(self._api, graph, self._turns, awaited, self._wake.set)
 
     async def _run(self, timeout: float | None) -> None:
         clock = asyncio.get_running_loop().time
@@ -340,7 +347,7 @@ class Teardown:
             if not due or await self._is_spared(current):
                 return current
             if current in CRDS and not self.consent:
-                await self._require_no_newcomers(current)
+                await require_no_newcomers(api, current, self.plan.doomed, self._left)
             # Decided on each attempt: what a conflict reveals may be a new finalizer.
             policy = propagation(current, cascade)
             resource = await api.resource(current.kind)
@@ -357,17 +364,6 @@ class Teardown:
             await reread(api, [entry], whole=False)
             state = None if entry.gone else (await look_up(api, [obj.ref])).get(obj.ref)
             return state and await until_settled(api, state, attempt)
-
-    async def _require_no_newcomers(self, crd: Object) -> None:
-        doomed = self.plan.doomed
-        resources, _ = await self._api.discovery.resources()
-        emptied = {obj.name for obj in doomed.values() if obj in NAMESPACES}
-        for resource in (resource for resource in resources if resource.name == crd.name):
-            for obj in await self._api.list(resource, None, metadata_only=True):
-                planned = obj.uid in doomed and obj.uid not in self._left
-                owned = obj.owners and all(owner.uid in doomed for owner in obj.owners)
-                if not (planned or owned or obj.deleting or obj.namespace in emptied):
-                    raise Refused(f"{crd} was not deleted: it would now take {obj} with it")
 
     def _changed(self, entry: Tracked, before: Object) -> None:
         """Runs in the task of a watch that others share, so it must not raise."""

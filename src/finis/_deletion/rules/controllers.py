@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from finis import kinds
 from finis._base.objects import Object, Ref
 from finis._deletion.rules.cascade import cleanups
-from finis._graph.inquiry import Inquiry, each
+from finis._graph.fields import dig, entries
+from finis._graph.inquiry import Inquiry, Listing, each
 from finis._graph.needs import needs
-from finis._graph.rbac import Reach, rbac
+from finis._graph.rbac import Account, Rbac, Reach, rbac
 from finis._graph.releasers import Releaser, releaser, vantage
 from finis._graph.workloads import account_of
 
@@ -18,12 +20,14 @@ from finis._graph.workloads import account_of
 class Controllers(NamedTuple):
     """`releasers` is by UID and finalizer, and `needs` by the UID of a workload.
 
-    `blind` is true where finis may not read all workloads and RBAC.
+    `blind` is true where finis may not read all workloads and RBAC. `provisioners` are the
+    workloads that go, and that may be the ones to delete a volume that has no finalizer of theirs.
     """
 
     releasers: dict[tuple[str, str], Releaser]
     needs: dict[str, list[Ref]]
     blind: bool
+    provisioners: Sequence[Object] = ()
 
 
 def controllers(
@@ -61,3 +65,19 @@ def controllers(
 
     all_needs = dict(zip(workloads, each(needed, workloads.values()), strict=True))
     return Controllers(releasers, all_needs, vantage(inquiry, "any") is not None)
+
+
+def provisioners(inquiry: Inquiry, accounts: Mapping[str, Account]) -> list[str]:
+    """The keys of the accounts with a rule to delete volumes. A right to everything is no sign."""
+    questions = Listing(kinds.ClusterRole), Listing(kinds.ClusterRoleBinding)
+    inquiry.need(*questions)
+    roles, bindings = (inquiry.peek(question).objects for question in questions)
+    able = {
+        role.name
+        for role in roles
+        for rule in entries(role, "rules")
+        if "persistentvolumes" in (rule.get("resources") or ())
+        and {"*", "delete"} & set(rule.get("verbs") or ())
+    }
+    bound = Rbac((obj for obj in bindings if dig(obj, "roleRef", "name") in able), False)
+    return [key for key, account in accounts.items() if bound.bindings(account)]

@@ -70,6 +70,9 @@ class _Builder:
             for uid, obj in doomed.items():
                 if uid not in self._unreclaimed:
                     self._order_after(obj)
+        provisioners = self._once("provisioners", lambda: self._controllers.provisioners)
+        for volume in self._reach.reclaimed():
+            edges.add(volume.uid, provisioners, Strength.GUESS)
         self._give_head_starts()
         last = edges.junction(steps.keys() & own_rights)
         for uid in (steps.keys() - own_rights) if last else ():

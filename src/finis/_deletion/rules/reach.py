@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from finis import names
 from finis._base.builtin import ORPHAN
 from finis._base.objects import Object
-from finis._deletion.rules.cascade import Cascade, propagation
+from finis._deletion.rules.cascade import Cascade, cleanups, propagation
 from finis._graph import storage
 from finis._graph.graph import CRDS, NAMESPACES, Graph
 from finis._graph.inventory import spares
@@ -66,6 +66,11 @@ class Reach:
     def is_under_way(self, uid: str) -> bool:
         """Whether it goes whatever finis does, since it or what takes it is being deleted."""
         return any(u not in self.doomed or self.doomed[u].deleting for u in self.above(uid))
+
+    def reclaimed(self) -> list[Object]:
+        """The volumes that a provisioner is to delete, though it has no finalizer on them."""
+        volumes = (self.doomed[uid] for uid, link in self.links.items() if link.how == "volume")
+        return [obj for obj in volumes if storage.has_provisioner(obj) and not cleanups(obj)]
 
     def _spread(self) -> None:
         namespaces: deque[Object] = deque()

@@ -27,6 +27,7 @@ class Steps:
         self._namespaces = {o.name: o.uid for o in reach.doomed.values() if o in NAMESPACES}
         self._takers: dict[str, frozenset[str]] = {}
         ahead = [obj for obj in self.held if self._goes_ahead(obj, controllers)]
+        ahead += reach.reclaimed() if controllers.provisioners else ()
         # A named claim waits for its Pods, and must not wait for all that their namespace does.
         stored = [o for o in self.objects.values() if storage.is_claim(o) or storage.is_volume(o)]
         if ahead or stored:

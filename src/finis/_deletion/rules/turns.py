@@ -43,6 +43,11 @@ class Turns:
         self.pending.difference_update(taken)
         return taken
 
+    def hasten(self, uid: str) -> None:
+        """This step is to wait no longer."""
+        self._begun.add(uid)
+        self._ready.append(uid)
+
     def finish(self, node: str) -> None:
         """Nothing has to wait for this any more: it has gone, or it is to stay."""
         todo = [node]
