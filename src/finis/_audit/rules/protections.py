@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from finis._audit.result import Finding
 from finis._audit.rules.scope import Scope
-from finis._base.objects import Ref
 from finis._diagnosis.command import Command
 from finis._diagnosis.result import Remedy
 from finis._diagnosis.rules import remedies
@@ -13,24 +12,10 @@ from finis._protect.rules.gaps import Gap, gaps
 
 
 def check(inquiry: Inquiry, scope: Scope) -> list[Finding]:
-    found = gaps(inquiry, scope.namespace)
-    if scope.namespace:
-        # One elsewhere may have come within this namespace's reach, as a volume does by a claim.
-        # What cannot be read of the others is no gap in this audit.
-        found += [
-            gap
-            for gap in gaps(Inquiry(inquiry.evidence), None)
-            if scope.namespace in map(_home, gap.objects)
-            and all(gap.detail != known.detail for known in found)
-        ]
     return [
         Finding("protection", "error", tuple(gap.objects), gap.detail, _fix(inquiry.evidence, gap))
-        for gap in found
+        for gap in gaps(inquiry, scope.namespace)
     ]
-
-
-def _home(ref: Ref) -> str | None:
-    return ref.name if (ref.api_version, ref.kind) == ("v1", "Namespace") else ref.namespace
 
 
 def _fix(evidence: Evidence, gap: Gap) -> tuple[Remedy, ...]:
