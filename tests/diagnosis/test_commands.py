@@ -267,7 +267,8 @@ async def test_the_reason_of_a_finis_controller_is_shown(scene, stop, reason, ad
             running = tasks.create_task(finis.serve(controller, kube=kube, namespace=scene.name))
             await until(lambda: scene.read(tape)["metadata"].get("finalizers"))
             scene.delete(tape)
-            await until(lambda: scene.read(tape)["metadata"].get("annotations"))
+            shown = finis.names.REASON_ANNOTATION + name
+            await until(lambda: shown in scene.read(tape)["metadata"].get("annotations", {}))
             diagnosis = await until(explained)
             running.cancel()
     (found,) = diagnosis.blockers
