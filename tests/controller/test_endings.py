@@ -11,7 +11,7 @@ from finis._controller.rules.holds import is_deadlocked
 from finis._controller.rules.installations import Installation, is_anothers
 from finis.kinds import ClusterRole, ConfigMap, Job, Namespace, Pod, Secret
 from finis.names import OWNER_ANNOTATION
-from tests.controller.rig import FINALIZER, Plain, Rig, Widget, config_map, controller
+from tests.controller.rig import FINALIZER, Plain, Rig, Widget, config_map, controller, overtake
 from tests.controller.test_jobs import end, job, next_pod
 from tests.controller.test_related import HELD, holding, secret
 from tests.support import new_namespace, until
@@ -325,3 +325,26 @@ async def test_all_namespaces_is_an_error_for_a_process_that_runs_for_one(rig):
     operator = controller(lambda o, ctx: ctx.list(Secret, all_namespaces=True), reads=[Secret])
     async with rig.running(operator):
         await rig.says(await rig.make(), "Error", "in all namespaces is out of reach")
+
+
+async def test_a_hold_ends_though_its_overtaken_holder_is_slow_to_leave_the_record(rig):
+    """Found by seed 1 of the campaign."""
+
+    async def cleanup(obj, ctx):
+        saving.append(rig.proxy.pause(verb="update", resource="secrets"))
+        return finis.DONE
+
+    saving, key = [], await rig.kube.create(secret("key"))
+    async with rig.running(controller(holding, cleanup, reads=[Secret])):
+        old = await rig.when(await rig.make(spec={"secret": "key"}), lambda o: o.status)
+        await rig.settled()
+        looks = rig.proxy.count(verb="list", resource="controllerrevisions")
+        with rig.proxy.hold_watches(resource="widgets"):
+            await rig.kube.delete(await rig.kube.remove_finalizer(old, FINALIZER))
+            overtake(rig, old)
+            await until(
+                lambda: rig.proxy.count(verb="list", resource="controllerrevisions") > looks
+            )
+            await until(lambda: saving[0].hits)
+            saving[0].release()
+            await rig.when(key, lambda o: not o.finalizers)

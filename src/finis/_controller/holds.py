@@ -162,7 +162,14 @@ class Holds:
             )
 
     async def _is_held(self, target: Object) -> bool:
-        return target.uid in self._holders or target.uid in await self._stored_holders()
+        if target.uid in self._holders:
+            return True
+        ending = {obj.uid for obj in self._state.unfinished()}
+        holders = (await self._stored_holders()).get(target.uid, ())
+        if holders and all(holder.uid in ending for holder in holders):
+            # Its cleanup may be done already, and nothing tells when it then leaves the record.
+            raise Wait("its last holder is gone, and still on record", seconds=2)
+        return bool(holders)
 
     async def _mark(
         self, target: Object, changes: Mapping[str, str | None], like: Object | None = None
