@@ -104,13 +104,14 @@ class Reach:
                 self._take(obj, first if first in self._cascading else uid, "owner")
 
     def _collects(self, uid: str, obj: Object) -> bool:
-        # The collector never finds a namespaced owner for a cluster-scoped object.
         owner = self.doomed.get(uid) or self.graph.objects.get(uid)
-        ending = owner and owner.deleting and uid not in self.doomed
-        cascades = uid in self._cascading or bool(
-            owner and ending and ORPHAN not in owner.finalizers
-        )
-        return cascades and not (owner and owner.namespace and not obj.namespace)
+        # The collector never finds a namespaced owner for a cluster-scoped object.
+        if owner and owner.namespace and not obj.namespace:
+            return False
+        if uid in self.doomed or uid in self._cascading:
+            return uid in self._cascading
+        # Someone else has deleted this one.
+        return bool(owner and owner.deleting and ORPHAN not in owner.finalizers)
 
     def _take_all(self, objects: Iterable[Object], taker: Object, how: How) -> None:
         """Owners come first, so that their dependents are linked to them."""

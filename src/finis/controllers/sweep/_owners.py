@@ -50,7 +50,15 @@ def refusal(signs: Iterable[str]) -> str:
     )
 
 
-async def terminating(kube: finis.Client, namespaces: set[str | None]) -> set[str]:
+async def ending(kube: finis.Client, objects: Sequence[finis.Object]) -> set[str]:
+    """The UIDs of those whose cleanup is due: they, their owners or their namespace are going."""
+    live = [obj for obj in objects if not obj.deleting]
+    emptied = await _terminating(kube, {obj.namespace for obj in live})
+    due = {obj.uid for obj in objects if obj.deleting or obj.namespace in emptied}
+    return due | await _losing_their_owners(kube, live)
+
+
+async def _terminating(kube: finis.Client, namespaces: set[str | None]) -> set[str]:
     """Those that are being deleted. Their Pods go first, so the rest can look live for long."""
     names = [name for name in namespaces if name]
     found = []
@@ -63,7 +71,7 @@ async def terminating(kube: finis.Client, namespaces: set[str | None]) -> set[st
     return {namespace.name for namespace in found if namespace.deleting}
 
 
-async def losing_their_owners(kube: finis.Client, objects: Sequence[finis.Object]) -> set[str]:
+async def _losing_their_owners(kube: finis.Client, objects: Sequence[finis.Object]) -> set[str]:
     """The UIDs of those that the garbage collector takes once deletions under way have ended."""
 
     async def read(namespace: str | None, owner: finis.OwnerReference) -> finis.Object | None:

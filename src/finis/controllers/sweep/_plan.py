@@ -109,18 +109,8 @@ async def plan(
         raise finis.Refused(reason)
     cascades, hidden = await kube.dependents([each.object for each in removals if each.vanishes])
     unseen = sorted({entry.resource: entry for entry in (*hidden, *unseen)}.values())
-    doomed = {obj.uid for obj in cascades}
-    ending = await _owners.terminating(
-        kube, {obj.namespace for obj, _ in removals if not obj.deleting}
-    )
-    doomed |= await _owners.losing_their_owners(
-        kube, [obj for obj, _ in removals if not obj.deleting]
-    )
-    irreversible = frozenset(
-        obj.uid
-        for obj, _ in removals
-        if obj.deleting or obj.uid in doomed or obj.namespace in ending
-    )
+    doomed = {obj.uid for obj in cascades} | await _owners.ending(kube, [o for o, _ in removals])
+    irreversible = frozenset(obj.uid for obj, _ in removals if obj.uid in doomed)
     warnings, due = await _live_owners(kube, removals, irreversible)
     vanishing = [each.object for each in removals if each.vanishes]
     warnings += await _lost_data(kube, [*vanishing, *cascades])

@@ -99,12 +99,8 @@ class _Running:
     async def _find_live_owners(self) -> dict[tuple[str, str], str]:
         pairs = [pair for pairs in self.asked.values() for pair in pairs]
         kube = self.ctx.kube
-        ending = await _owners.terminating(kube, {o.namespace for o, _ in pairs if not o.deleting})
-        next_ = await _owners.losing_their_owners(kube, [o for o, _ in pairs if not o.deleting])
-        due = [
-            (o, name) for o, name in pairs if o.deleting or o.namespace in ending or o.uid in next_
-        ]
-        return await _owners.alive(kube, due)
+        ending = await _owners.ending(kube, [obj for obj, _ in pairs])
+        return await _owners.alive(kube, [(obj, name) for obj, name in pairs if obj.uid in ending])
 
     async def _awaited(
         self, key: finis.Key, obj: finis.Object, names: Sequence[str]
